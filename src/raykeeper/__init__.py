@@ -1,0 +1,1 @@
+"""The flight recorder and watchman for Ray clusters."""

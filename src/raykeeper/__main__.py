@@ -1,0 +1,3 @@
+from raykeeper.cli.main import main
+
+main()

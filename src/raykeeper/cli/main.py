@@ -1,0 +1,66 @@
+"""The entry point: finds the command, and turns errors into messages and exit statuses."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+
+import click
+
+from raykeeper.cli.terminal import say
+from raykeeper.errors import RaykeeperError
+
+# Command name to module, in the order that --help shows. Each module defines `command`.
+COMMANDS = {
+    "run": "run",
+    "collect": "collect",
+    "ls": "ls",
+    "logs": "logs",
+    "export": "export",
+    "import": "import_",
+}
+
+
+class LazyCommands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"raykeeper.cli.{COMMANDS[cmd_name]}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+            sys.stdout.flush()
+        except RaykeeperError as error:
+            say(str(error))
+            ctx.exit(error.exit_status)
+        except BrokenPipeError:
+            # The reader has all that it wants. Keep the flush at exit from failing again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except OSError as error:
+            say(f"{error.filename or 'A system call failed'}: {error.strerror or error}")
+            ctx.exit(1)
+        except KeyboardInterrupt:
+            ctx.exit(128 + signal.SIGINT)
+
+
+@click.group(cls=LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="raykeeper", message="raykeeper %(version)s")
+def raykeeper() -> None:
+    """The flight recorder and watchman for Ray clusters.
+
+    \b
+    Example:
+      raykeeper run -- python train.py
+      raykeeper logs
+    """
+
+
+def main() -> None:
+    raykeeper(prog_name="raykeeper")

@@ -1,0 +1,38 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import click
+
+archive_option = click.option(
+    "--archive",
+    metavar="PATH_OR_URL",
+    envvar="RAYKEEPER_ARCHIVE",
+    help="A directory, or an s3://, gs:// or az:// URL. "
+    "[default: $RAYKEEPER_ARCHIVE, else ~/.local/share/raykeeper]",
+)
+
+cluster_option = click.option(
+    "--cluster",
+    metavar="NAME",
+    envvar="RAYKEEPER_CLUSTER",
+    help="The name to file runs under. It outlives restarts. Also $RAYKEEPER_CLUSTER.",
+)
+
+within_option = click.option(
+    "--in",
+    "within",
+    metavar="RUN",
+    help="Look for REF only in this run or cluster. Job ids repeat across runs.",
+)
+
+flush_interval_option = click.option(
+    "--flush-interval",
+    metavar="SECONDS",
+    type=click.FloatRange(0.05, 3600),
+    envvar="RAYKEEPER_FLUSH_INTERVAL",
+    help="How often new output is stored, and so about what a power loss costs. "
+    "[default: 0.5 on a directory, 4 on an object store]",
+)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

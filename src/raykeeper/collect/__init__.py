@@ -1,0 +1,1 @@
+"""Moving the bytes of Ray's log directories into an archive."""

@@ -1,0 +1,33 @@
+"""Errors meant for users. Each message says what happened, to what, and what to do."""
+
+
+class RaykeeperError(Exception):
+    """Something could not be done. The command line prints the message without a traceback."""
+
+    exit_status = 1
+
+
+class UsageError(RaykeeperError):
+    """The request itself is wrong."""
+
+    exit_status = 2
+
+
+class StoreError(RaykeeperError):
+    """The archive's store failed. Trying again later may work."""
+
+
+class StoreRefusedError(StoreError):
+    """The store or its contents rule the request out until a person changes something."""
+
+
+class MissingObjectError(StoreError):
+    """An object is not in the store, perhaps because it has just been merged into another."""
+
+
+class DamageError(RaykeeperError):
+    """Stored bytes are missing or fail their checks."""
+
+
+class RefError(RaykeeperError):
+    """A REF matches nothing in the archive, or more than one thing."""

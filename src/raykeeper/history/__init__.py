@@ -1,0 +1,1 @@
+"""The read model: runs, nodes and files, and the REFs that name them."""

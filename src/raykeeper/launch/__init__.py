@@ -1,0 +1,1 @@
+"""A private Ray cluster for the life of one command."""

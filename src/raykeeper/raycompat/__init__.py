@@ -1,0 +1,1 @@
+"""Every assumption about Ray: file names, ids, options and versions."""
