@@ -1,0 +1,40 @@
+"""What a test needs from the host. Its absence skips the test, except in CI, where a skip would hide it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+PROJECT = Path(__file__).resolve().parents[2]
+
+
+class Unavailable(Exception):
+    """The host lacks something. `tests/conftest.py` turns this into a skip; benchmarks can catch it."""
+
+
+def in_ci() -> bool:
+    return os.environ.get("CI", "").lower() in {"true", "1"}
+
+
+def search_path() -> list[str]:
+    """Where tools are looked for: what `make test-system` installed, then PATH, then the sbin folders."""
+    installed = sorted(str(folder) for folder in PROJECT.glob(".tools/*/bin"))
+    return [*installed, *os.get_exec_path(), "/usr/sbin", "/sbin"]
+
+
+def find_tool(name: str) -> str | None:
+    return shutil.which(name, path=os.pathsep.join(search_path()))
+
+
+def require_tool(name: str) -> str:
+    """Return the path of the program `name`."""
+    path = find_tool(name)
+    if path is None:
+        raise Unavailable(f"{name} is not installed; `make test-system` installs it")
+    return path
+
+
+def require_root() -> None:
+    if os.geteuid() != 0:
+        raise Unavailable("test machines are made of namespaces, which needs root")
