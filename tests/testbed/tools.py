@@ -17,14 +17,14 @@ def in_ci() -> bool:
     return os.environ.get("CI", "").lower() in {"true", "1"}
 
 
-def search_path() -> list[str]:
-    """Where tools are looked for: what `make test-system` installed, then PATH, then the sbin folders."""
-    installed = sorted(str(folder) for folder in PROJECT.glob(".tools/*/bin"))
-    return [*installed, *os.get_exec_path(), "/usr/sbin", "/sbin"]
+def installed_tool_folders() -> list[str]:
+    """Where `make test-system` has put programs."""
+    return sorted(str(folder) for folder in PROJECT.glob(".tools/*/bin"))
 
 
 def find_tool(name: str) -> str | None:
-    return shutil.which(name, path=os.pathsep.join(search_path()))
+    folders = [*installed_tool_folders(), *os.get_exec_path(), "/usr/sbin", "/sbin"]
+    return shutil.which(name, path=os.pathsep.join(folders))
 
 
 def require_tool(name: str) -> str:
