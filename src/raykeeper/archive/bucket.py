@@ -1,0 +1,127 @@
+"""A store on S3, GCS or Azure, through obstore."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+
+import obstore
+from obstore import exceptions
+from obstore.store import from_url
+
+from raykeeper.archive.store import Entry
+from raykeeper.errors import MissingObjectError, StoreError, StoreRefusedError, UsageError
+
+_PART_SIZE = 5 << 20
+_CREDENTIALS = "Check the credentials in the environment, and that they may list, get, put and delete there."
+# Listings report these as generic errors, with the reason only in the text.
+_REFUSALS = {
+    "NoSuchBucket|ContainerNotFound": "Create the bucket, or correct --archive.",
+    "401 Unauthorized|403 Forbidden": _CREDENTIALS,
+    "BadScheme": "For an endpoint without TLS, set AWS_ALLOW_HTTP=true.",
+    "without LOCATION|incorrectly configured region": "Set AWS_REGION to the bucket's region.",
+}
+
+
+class BucketStore:
+    is_default = False
+    is_remote = True
+
+    def __init__(self, url: str) -> None:
+        self.location = url.rstrip("/")
+        try:
+            self._bucket = from_url(
+                self.location,
+                # Brief: writers retry for ever with their own backoff, and readers have someone waiting.
+                retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=15)},
+            )
+        except (exceptions.BaseError, ValueError) as error:
+            raise UsageError(f"Cannot use {url} as an archive: {_gist(error)}.") from None
+
+    def put(self, key: str, data: bytes | Iterable[bytes]) -> None:
+        chunks = iter([data] if isinstance(data, bytes) else data)
+        first = _take(chunks, _PART_SIZE)
+        second = _take(chunks, 1)
+        if not second:
+            with self._explained("write to"):
+                obstore.put(self._bucket, key, first, use_multipart=False)
+            return
+        failures: list[BaseException] = []
+        parts = _noting_failure(itertools.chain([first, second], chunks), failures)
+        try:
+            with self._explained("write to"):
+                obstore.put(self._bucket, key, parts, chunk_size=_PART_SIZE, max_concurrency=2)
+        finally:
+            if failures:
+                raise failures[0]
+
+    def get(self, key: str, start: int = 0, end: int | None = None) -> bytes:
+        with self._explained("read"):
+            if end is not None:
+                return bytes(obstore.get_range(self._bucket, key, start=start, end=end))
+            return bytes(obstore.get(self._bucket, key).bytes())[start:]
+
+    def entries(self, prefix: str) -> list[Entry]:
+        with self._explained("read"):
+            listed = obstore.list(self._bucket, prefix or None, chunk_size=1000).collect()
+        return sorted(Entry(meta["path"], meta["size"], meta["last_modified"].timestamp()) for meta in listed)
+
+    def folders(self, prefix: str) -> list[str]:
+        with self._explained("read"):
+            listed = obstore.list_with_delimiter(self._bucket, prefix or None)
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in listed["common_prefixes"])
+
+    def delete(self, keys: Sequence[str]) -> None:
+        try:
+            with self._explained("delete from"):
+                obstore.delete(self._bucket, list(keys))
+        except MissingObjectError:
+            # Azure and GCS stop a batch at the first object that has gone.
+            for key in keys:
+                with contextlib.suppress(MissingObjectError), self._explained("delete from"):
+                    obstore.delete(self._bucket, key)
+
+    @contextlib.contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.BaseError, OSError) as error:
+            problem = f"Cannot {action} the archive {self.location}: {_gist(error)}."
+            if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
+                raise StoreRefusedError(f"{problem} {_CREDENTIALS}") from None
+            for pattern, fix in _REFUSALS.items():
+                if re.search(pattern, str(error)):
+                    raise StoreRefusedError(f"{problem} {fix}") from None
+            if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
+                raise MissingObjectError(problem) from None
+            raise StoreError(f"{problem} Check that the store is up and can be reached.") from None
+
+
+def _take(chunks: Iterator[bytes], at_least: int) -> bytes:
+    taken, size = [], 0
+    for chunk in chunks:
+        taken.append(chunk)
+        size += len(chunk)
+        if size >= at_least:
+            break
+    return b"".join(taken)
+
+
+def _noting_failure(chunks: Iterator[bytes], failures: list[BaseException]) -> Iterator[bytes]:
+    """obstore wraps an exception from its input in one of its own. Keep the original."""
+    try:
+        yield from chunks
+    except Exception as error:
+        failures.append(error)
+        raise
+
+
+def _gist(error: Exception) -> str:
+    text = str(error)
+    if reply := re.search(r"<Code>([^<]*)</Code>\s*<Message>([^<]*)</Message>", text):
+        return f"{reply[1]}: {reply[2]}".rstrip(".")
+    causes = re.findall(r'message: "([^"]*)"', text)
+    return "; ".join([text.partition("\n")[0][:300], *causes[-1:]]).rstrip(".")

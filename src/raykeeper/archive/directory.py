@@ -1,0 +1,153 @@
+"""A store on a local or network file system."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from raykeeper.archive.keys import MARKER
+from raykeeper.archive.permissions import explain_denial
+from raykeeper.archive.store import Entry
+from raykeeper.errors import MissingObjectError, StoreError, StoreRefusedError
+
+_GONE = (errno.ENOENT, errno.ESTALE)
+
+
+class DirectoryStore:
+    """Folders and files take their mode from the root, so the root alone decides who has access."""
+
+    is_remote = False
+
+    def __init__(self, root: Path, *, is_default: bool = False) -> None:
+        self.location = os.path.abspath(root)
+        self.is_default = is_default
+
+    def put(self, key: str, data: bytes | Iterable[bytes]) -> None:
+        path = self._path(key)
+        folder, name = os.path.split(path)
+        draft = os.path.join(folder, f".{name}.{os.urandom(4).hex()}.tmp")
+        with self._explained("write to", folder):
+            if not os.path.isdir(folder):
+                self._make_folders(key)
+            mode = os.stat(self.location).st_mode & 0o644
+            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            try:
+                with open(descriptor, "wb") as file:
+                    _set_mode(draft, mode)
+                    file.writelines([data] if isinstance(data, bytes) else data)
+                    file.flush()
+                    os.fsync(descriptor)
+                os.replace(draft, path)
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    os.unlink(draft)
+                raise
+            _sync_folder(folder)
+
+    def get(self, key: str, start: int = 0, end: int | None = None) -> bytes:
+        path = self._path(key)
+        with self._explained("read", path):
+            try:
+                with open(path, "rb") as file:
+                    file.seek(start)
+                    return file.read(-1 if end is None else end - start)
+            except OSError as error:
+                if error.errno in _GONE:
+                    raise MissingObjectError(f"{path} does not exist.") from None
+                raise
+
+    def entries(self, prefix: str) -> list[Entry]:
+        found: list[Entry] = []
+        waiting = [prefix]
+        while waiting:
+            folder = waiting.pop()
+            for name, status in self._children(folder):
+                key = f"{folder}/{name}" if folder else name
+                if stat.S_ISDIR(status.st_mode):
+                    waiting.append(key)
+                elif stat.S_ISREG(status.st_mode):
+                    found.append(Entry(key, status.st_size, status.st_mtime))
+        return sorted(found)
+
+    def folders(self, prefix: str) -> list[str]:
+        return sorted(name for name, status in self._children(prefix) if stat.S_ISDIR(status.st_mode))
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for path in map(self._path, keys):
+            with self._explained("write to", os.path.dirname(path)), contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+    def _path(self, key: str) -> str:
+        return os.path.join(self.location, key)
+
+    def _children(self, prefix: str) -> list[tuple[str, os.stat_result]]:
+        folder = self._path(prefix)
+        with self._explained("read", folder):
+            while True:
+                try:
+                    with os.scandir(folder) as listing:
+                        names = [entry for entry in listing if not entry.name.startswith(".")]
+                except FileNotFoundError:
+                    return []
+                # A name that has gone was replaced by one that this listing lacks, so list again.
+                with contextlib.suppress(FileNotFoundError):
+                    return [(entry.name, entry.stat(follow_symlinks=False)) for entry in names]
+
+    def _make_folders(self, key: str) -> None:
+        if key == MARKER:
+            os.makedirs(self.location, 0o700 if self.is_default else 0o777, exist_ok=True)
+            _sync_folder(os.path.dirname(self.location))
+            return
+        # Otherwise an unmounted volume would take the bytes into its mount point, and hide them later.
+        if not os.path.exists(self._path(MARKER)):
+            raise StoreError(
+                f"The archive {self.location} has gone: its {MARKER} is missing. "
+                "Mount it again, or restart raykeeper to begin a new archive there."
+            )
+        mode = stat.S_IMODE(os.stat(self.location).st_mode)
+        parent = self.location
+        for part in key.split("/")[:-1]:
+            folder = os.path.join(parent, part)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder, mode)
+                _set_mode(folder, mode)
+            _sync_folder(parent)
+            parent = folder
+
+    @contextlib.contextmanager
+    def _explained(self, action: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError:
+            raise StoreRefusedError(explain_denial(action, Path(path))) from None
+        except OSError as error:
+            problem = f"Cannot {action} the archive {self.location}: {error.strerror}."
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise StoreError(f"{problem} Free some space there.") from None
+            if error.errno in (errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP):
+                raise StoreRefusedError(f"{problem} Name a writable directory with --archive.") from None
+            raise StoreError(problem) from None
+
+
+def _set_mode(path: str, mode: int) -> None:
+    # Some network file systems have no modes to set.
+    with contextlib.suppress(OSError):
+        os.chmod(path, mode)
+
+
+def _sync_folder(path: str) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:
+        return  # A folder that we may enter but not read cannot be synced by us.
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)

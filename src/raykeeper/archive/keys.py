@@ -1,0 +1,90 @@
+"""Where each object lives in an archive."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+import unicodedata
+from typing import NamedTuple
+
+from raykeeper.errors import StoreRefusedError, UsageError
+
+FORMAT = 1
+MARKER = "raykeeper.json"
+CATALOG = "catalog"
+RUNS = "runs"
+PROBES = "probes"
+TOMBSTONE = "pruned"
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+_SEGMENT = re.compile(r"(\w+)/(\w+)/(\d{10})-(\d{10})\.zst")
+
+
+class RunKey(NamedTuple):
+    cluster: str
+    run: str
+
+    @property
+    def segments(self) -> str:
+        return f"{RUNS}/{self.cluster}/{self.run}"
+
+    @property
+    def catalog(self) -> str:
+        return f"{CATALOG}/{self.cluster}/{self.run}"
+
+    @property
+    def tombstone(self) -> str:
+        return f"{self.catalog}/{TOMBSTONE}"
+
+
+class SegmentKey(NamedTuple):
+    """A segment holds the flushes `first` to `last` of one writer, counted from 1."""
+
+    run: RunKey
+    site: str
+    writer: str
+    first: int
+    last: int
+
+    def __str__(self) -> str:
+        return f"{self.run.segments}/{self.site}/{self.writer}/{self.first:010d}-{self.last:010d}.zst"
+
+
+def parse_segment_key(run: RunKey, key: str) -> SegmentKey | None:
+    match = _SEGMENT.fullmatch(key, len(run.segments) + 1)
+    return SegmentKey(run, match[1], match[2], int(match[3]), int(match[4])) if match else None
+
+
+def summary_key(run: RunKey, site: str, writer: str, revision: int) -> str:
+    return f"{run.catalog}/{site}.{writer}.{revision:010d}.zst"
+
+
+def new_id() -> str:
+    """Unique without coordination, and sorted by time."""
+    return f"{time.time_ns() // 1_000_000:011x}{os.urandom(5).hex()}"
+
+
+def is_valid_name(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
+def check_cluster_name(name: str) -> str:
+    if not is_valid_name(name):
+        raise UsageError(
+            f"{name!r} cannot name a cluster. Use up to 100 letters, digits, dots, dashes and underscores, "
+            f"starting with a letter or digit, such as {cluster_name_from(name)!r}."
+        )
+    return name
+
+
+def cluster_name_from(text: str) -> str:
+    unaccented = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", unaccented).strip("_.-")[:100] or "default"
+
+
+def unknown_format(where: str, version: object) -> StoreRefusedError:
+    return StoreRefusedError(
+        f"{where} is in archive format {version}, and this raykeeper knows only format {FORMAT}. "
+        "Upgrade raykeeper."
+    )

@@ -1,0 +1,70 @@
+"""From what the user typed to a store, and whether that store holds an archive that we can use."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from urllib.parse import unquote
+
+from raykeeper.archive.directory import DirectoryStore
+from raykeeper.archive.keys import FORMAT, MARKER, PROBES, new_id, unknown_format
+from raykeeper.archive.store import Store
+from raykeeper.errors import DamageError, MissingObjectError, UsageError
+
+_BUCKET_SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
+
+
+def open_store(location: str | os.PathLike[str] | None = None) -> Store:
+    """Choose the store. Nothing is read or written yet."""
+    text = os.fspath(location or os.environ.get("RAYKEEPER_ARCHIVE") or "")
+    if not text:
+        data_home = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+        return DirectoryStore(Path(data_home, "raykeeper"), is_default=True)
+    scheme, is_url, rest = text.partition("://")
+    if not is_url:
+        return DirectoryStore(Path(os.path.expanduser(text)))
+    if scheme == "file":
+        return DirectoryStore(Path(unquote(rest)))
+    if scheme not in _BUCKET_SCHEMES:
+        raise UsageError(f"An archive cannot be on {scheme}://. Use a directory, s3://, gs:// or az://.")
+    if "?" in rest or ":" in rest.partition("/")[0]:
+        raise UsageError(
+            f"An archive's URL is {scheme}://BUCKET/PREFIX and nothing more. "
+            "Give credentials and the endpoint in the environment, such as AWS_ENDPOINT_URL."
+        )
+    from raykeeper.archive.bucket import BucketStore
+
+    return BucketStore(text)
+
+
+def holds_archive(store: Store) -> bool:
+    """Whether anything was ever recorded here. An unknown format is refused."""
+    try:
+        marker = store.get(MARKER)
+    except MissingObjectError:
+        return False
+    try:
+        version = json.loads(marker)["format"]
+    except (ValueError, LookupError, TypeError):
+        raise DamageError(
+            f"{store.location}/{MARKER} is damaged: it does not name a format. "
+            f'If this version of raykeeper wrote the archive, the file should hold {{"format": {FORMAT}}}.'
+        ) from None
+    if version != FORMAT:
+        raise unknown_format(store.location, version)
+    return True
+
+
+def ensure_archive(store: Store) -> None:
+    if not holds_archive(store):
+        store.put(MARKER, json.dumps({"format": FORMAT}).encode() + b"\n")
+
+
+def check_writable(store: Store) -> None:
+    """Try what a writer needs now, while someone is still there to read the error."""
+    ensure_archive(store)
+    probe = f"{PROBES}/{new_id()}"
+    store.put(probe, b"")
+    store.entries(PROBES)
+    store.delete([probe])

@@ -1,0 +1,148 @@
+"""Which of a writer's segments to merge, and the merged segment's bytes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from raykeeper.archive.keys import SegmentKey
+from raykeeper.archive.records import MAX_FRAME, Life, Piece, Stream
+from raykeeper.archive.segment import OWN_FRAME, Segment, SegmentBuilder
+from raykeeper.archive.store import Store
+
+FULL_SEGMENT = 64 << 20
+FAN_IN = 16
+_MOST_SOURCES = 256
+_SORTING_WINDOW = 8 << 20
+_MOST_MARKS = 256
+
+
+class Stored(NamedTuple):
+    key: SegmentKey
+    size: int
+
+    @property
+    def flushes(self) -> int:
+        return self.key.last - self.key.first + 1
+
+
+def plan_merge(segments: Sequence[Stored], *, fan_in: int = FAN_IN, full: int = FULL_SEGMENT) -> list[Stored]:
+    """Choose neighbours to merge, or none.
+
+    Segments merge as the digits of a counter carry: `fan_in` flushes into one, `fan_in` of those into one,
+    and so on. That keeps the count logarithmic and rewrites each byte once a level. A full segment is final.
+    """
+    unfinished = _trailing(segments, [segment.size < full for segment in segments])
+    total = 0
+    for count, segment in enumerate(unfinished[:_MOST_SOURCES], 1):
+        total += segment.size
+        if total >= full:
+            return unfinished[:count]
+    chosen: list[Stored] = []
+    level = fan_in
+    while level <= sum(segment.flushes for segment in unfinished):
+        smaller = _trailing(unfinished, [segment.flushes < level for segment in unfinished])
+        if sum(segment.flushes for segment in smaller) >= level:
+            chosen = smaller
+        level *= fan_in
+    return chosen[:_MOST_SOURCES]
+
+
+def plan_last_merge(segments: Sequence[Stored], budget: int) -> list[Stored]:
+    """The newest segments that together fit a budget of bytes, for a writer that is about to end."""
+    chosen: list[Stored] = []
+    for segment in reversed(segments[-_MOST_SOURCES:]):
+        budget -= segment.size
+        if budget < 0:
+            break
+        chosen.insert(0, segment)
+    return chosen if len(chosen) > 1 else []
+
+
+def _trailing(segments: Sequence[Stored], wanted: Sequence[bool]) -> list[Stored]:
+    start = len(segments)
+    while start and wanted[start - 1]:
+        start -= 1
+    return list(segments[start:])
+
+
+def merged_bytes(store: Store, sources: Sequence[Segment]) -> Iterator[bytes]:
+    """Stream one segment that says all that its sources say. They must be in the order written."""
+    builder = SegmentBuilder()
+    streams: dict[tuple[str, str], Stream] = {}
+    lives: dict[str, Life] = {}
+    for source in sources:
+        streams.update(((stream.id, stream.writer), stream) for stream in source.contents.streams)
+        lives.update((life.writer, life) for life in source.contents.lives)
+        builder.gaps += source.contents.gaps
+        builder.covers += source.contents.covers
+    dropped = _superseded(streams.values())
+    builder.streams = [stream for stream in streams.values() if stream.id not in dropped]
+    builder.lives = list(lives.values())
+
+    window = _SortingWindow({stream.id: stream.name for stream in builder.streams})
+    for source in sources:
+        by_frame: dict[int, list[Piece]] = defaultdict(list)
+        for piece in source.contents.pieces:
+            if piece.stream not in dropped:
+                by_frame[piece.frame].append(piece)
+        for number, pieces in sorted(by_frame.items()):
+            raw_size = source.contents.frames[number].raw
+            if len(pieces) == 1 and pieces[0].length == raw_size >= OWN_FRAME:
+                builder.add_frame(source.stored_frame(store, number), raw_size, pieces)
+            else:
+                window.add(pieces, source.frame(store, number))
+                if window.size >= _SORTING_WINDOW:
+                    window.empty_into(builder)
+            yield from builder.drain()
+    window.empty_into(builder)
+    yield from builder.finish()
+
+
+def _superseded(streams: Iterable[Stream]) -> set[str]:
+    by_age = sorted(streams, key=lambda stream: stream.age_order)
+    newest = {(stream.channel, stream.name): stream.id for stream in by_age}
+    return {s.id for s in by_age if s.snapshot and newest[s.channel, s.name] != s.id}
+
+
+class _Stretch:
+    """Consecutive bytes of one stream."""
+
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
+        self.data = bytearray()
+        self.marks: list[tuple[int, int]] = []
+
+    def can_take(self, piece: Piece) -> bool:
+        return self.offset + len(self.data) == piece.offset and len(self.data) + piece.length <= MAX_FRAME
+
+
+class _SortingWindow:
+    """Regroups trickled bytes by file, which compresses better and makes a file one read."""
+
+    def __init__(self, names: dict[str, str]) -> None:
+        self.size = 0
+        self._names = names
+        self._stretches: dict[str, list[_Stretch]] = defaultdict(list)
+
+    def add(self, pieces: Iterable[Piece], frame: bytes) -> None:
+        for piece in pieces:
+            stretches = self._stretches[piece.stream]
+            if not stretches or not stretches[-1].can_take(piece):
+                stretches.append(_Stretch(piece.offset))
+            stretches[-1].data += memoryview(frame)[piece.at : piece.at + piece.length]
+            stretches[-1].marks += piece.marks
+            self.size += piece.length
+
+    def empty_into(self, builder: SegmentBuilder) -> None:
+        for stream in sorted(self._stretches, key=lambda stream: self._names.get(stream, "")):
+            for stretch in self._stretches.pop(stream):
+                builder.add(stream, stretch.offset, bytes(stretch.data), _thinned(stretch.marks))
+        self.size = 0
+
+
+def _thinned(marks: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Keep evenly spaced marks, always with the last, so that an index stays small however slow the log."""
+    step = -(-len(marks) // _MOST_MARKS) or 1
+    return marks[::-step][::-1]

@@ -1,0 +1,197 @@
+"""Reads what the writers of some sites have stored, while they go on writing and merging."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from raykeeper.archive.generations import Extent, Generation, assemble
+from raykeeper.archive.keys import RunKey, SegmentKey, parse_segment_key
+from raykeeper.archive.merging import Stored
+from raykeeper.archive.records import MAX_FRAME, Gap, Life, Span, fingerprint
+from raykeeper.archive.segment import Segment, read_segment
+from raykeeper.archive.store import Store, fetch_each
+from raykeeper.errors import DamageError, MissingObjectError, StoreError
+
+_MOST_RELISTS = 20
+_CACHED_FRAMES = 2
+
+
+class Reader:
+    """A view as of the last `refresh`. Not for use from several threads at once."""
+
+    def __init__(
+        self, store: Store, run: RunKey, sites: Iterable[str], promised: Mapping[str, int] | None = None
+    ) -> None:
+        """`promised` gives the flushes that each writer's summary says it has stored."""
+        self.generations: dict[tuple[str, str], list[Generation]] = {}
+        self.lives: dict[str, Life] = {}
+        self.flushes: dict[str, int] = {}
+        self.gaps: list[Gap] = []
+        self.damage: list[str] = []
+        self._store = store
+        self._run = run
+        self._sites = sorted(sites)
+        self._promised = promised or {}
+        self._segments: dict[Stored, Segment | DamageError] = {}
+        self._by_stream: dict[str, Generation] = {}
+        self._frames: dict[tuple[str, int], bytes] = {}
+        self.refresh()
+
+    def refresh(self) -> bool:
+        """Catch up with the store, and say whether anything had changed."""
+        previous: list[Stored] | None = None
+        for _ in range(_MOST_RELISTS):
+            listed = self._list()
+            if previous is None and listed and listed == list(self._segments):
+                return False
+            try:
+                self._load(listed)
+                holes = self._holes()
+                # A listing that races a merge can miss both the sources and the result.
+                if not holes or listed == previous:
+                    self._assemble(holes)
+                    return True
+            except MissingObjectError:
+                pass
+            previous = listed
+        raise StoreError(
+            f"{self._store.location}/{self._run.segments} changes too fast to be read. Try again."
+        )
+
+    def read(self, generation: Generation, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        """Give every intact byte of a range, then raise `DamageError` if any were not."""
+        end = generation.size if end is None else min(end, generation.size)
+        problems: list[str] = []
+        for _ in range(_MOST_RELISTS):
+            generation = self._by_stream.get(generation.longest.id, generation)
+            try:
+                for position, chunk in self._walk(generation, start, end, problems):
+                    start = position
+                    if chunk:
+                        yield chunk
+                break
+            except MissingObjectError:
+                self.refresh()
+        else:
+            problems.append(f"Bytes {start}-{end} of {generation.latest.path} left the archive just now.")
+        if problems:
+            raise DamageError("\n".join(dict.fromkeys(problems)))
+
+    def _walk(
+        self, generation: Generation, start: int, end: int, problems: list[str]
+    ) -> Iterator[tuple[int, bytes]]:
+        """Give (position reached, bytes). Where one copy of a range is damaged, another may serve."""
+        extents = generation.extents
+        first = bisect.bisect_left(extents, start - MAX_FRAME, key=lambda extent: extent.piece.offset)
+        cause = ""
+        for number in range(first, len(extents)):
+            piece = extents[number].piece
+            if piece.offset >= end or start >= end:
+                break
+            stop = min(end, piece.offset + piece.length)
+            if stop <= start:
+                continue
+            if piece.offset > start:
+                problems.append(_missing(generation, start, piece.offset, cause))
+                start = piece.offset
+                yield start, b""
+            try:
+                frame = self._frame(extents[number])
+            except DamageError as error:
+                cause = str(error)
+                continue
+            yield stop, frame[piece.at + start - piece.offset : piece.at + stop - piece.offset]
+            start, cause = stop, ""
+        if start < end:
+            problems.append(_missing(generation, start, end, cause))
+
+    def _frame(self, extent: Extent) -> bytes:
+        key = extent.segment.key, extent.piece.frame
+        if key not in self._frames:
+            if len(self._frames) >= _CACHED_FRAMES:
+                del self._frames[next(iter(self._frames))]
+            self._frames[key] = extent.segment.frame(self._store, extent.piece.frame)
+        return self._frames[key]
+
+    def _list(self) -> list[Stored]:
+        """The segments that no other segment of their writer includes, in the order written."""
+        found = [
+            Stored(key, entry.size)
+            for site in self._sites
+            for entry in self._store.entries(f"{self._run.segments}/{site}")
+            if (key := parse_segment_key(self._run, entry.key))
+        ]
+        kept: list[Stored] = []
+        for stored in sorted(found, key=lambda s: (s.key.writer, s.key.first, -s.key.last)):
+            if not kept or kept[-1].key.writer != stored.key.writer or kept[-1].key.last < stored.key.last:
+                kept.append(stored)
+        return kept
+
+    def _load(self, listed: Sequence[Stored]) -> None:
+        def load(stored: Stored) -> Segment | DamageError:
+            try:
+                return self._segments.get(stored) or read_segment(self._store, str(stored.key), stored.size)
+            except DamageError as error:
+                return error
+
+        fresh = [stored for stored in listed if stored not in self._segments]
+        loaded = {**self._segments, **dict(zip(fresh, fetch_each(self._store, load, fresh), strict=True))}
+        self._segments = {stored: loaded[stored] for stored in listed}
+
+    def _intact(self) -> list[tuple[SegmentKey, Segment]]:
+        return [(stored.key, s) for stored, s in self._segments.items() if isinstance(s, Segment)]
+
+    def _holes(self) -> list[Span]:
+        spans = [Span(stored.key.writer, stored.key.first, stored.key.last) for stored in self._segments]
+        spans += [span for _, segment in self._intact() for span in segment.contents.covers]
+        reached: dict[str, int] = defaultdict(int)
+        holes = []
+        for span in sorted(spans, key=lambda span: span.first):
+            if span.first > reached[span.writer] + 1:
+                holes.append(Span(span.writer, reached[span.writer] + 1, span.first - 1))
+            reached[span.writer] = max(reached[span.writer], span.last)
+        self.flushes = dict(reached)
+        ends = [Span(writer, reached[writer] + 1, last) for writer, last in self._promised.items()]
+        return holes + [span for span in ends if span.first <= span.last]
+
+    def _assemble(self, holes: Sequence[Span]) -> None:
+        intact = self._intact()
+        self.generations = assemble(((key.site, segment) for key, segment in intact), self._fingerprint_at)
+        self._by_stream = {
+            record.id: generation
+            for generations in self.generations.values()
+            for generation in generations
+            for record in generation.records
+        }
+        lives = [life for _, segment in intact for life in segment.contents.lives]
+        self.lives = {life.writer: life for life in sorted(lives, key=lambda life: life.time)}
+        recorded = dict.fromkeys(gap for _, segment in intact for gap in segment.contents.gaps)
+        self.gaps = [gap for gap in recorded if not self._is_filled(gap)]
+        self.damage = [str(error) for error in self._segments.values() if isinstance(error, DamageError)]
+        self.damage += [
+            f"{self._store.location}/{self._run.segments} is damaged: "
+            f"segments {hole.first} to {hole.last} of writer {hole.writer} are missing."
+            for hole in holes
+        ]
+
+    def _is_filled(self, gap: Gap) -> bool:
+        """Another writer may have stored what this one could not."""
+        generation = self._by_stream.get(gap.stream)
+        if generation is None:
+            return False
+        return generation.whole or (gap.end is not None and generation.size >= gap.end)
+
+    def _fingerprint_at(self, generation: Generation, size: int) -> int | None:
+        problems: list[str] = []
+
+        def read(offset: int, length: int) -> bytes:
+            return b"".join(chunk for _, chunk in self._walk(generation, offset, offset + length, problems))
+
+        found = fingerprint(read, size)
+        return None if problems else found
+
+
+def _missing(generation: Generation, start: int, end: int, cause: str) -> str:
+    return f"Bytes {start}-{end} of {generation.latest.path} cannot be read. {cause}".rstrip()

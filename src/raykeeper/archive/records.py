@@ -1,0 +1,140 @@
+"""What an index and a summary hold. Fields may be added, with defaults; readers ignore unknown ones."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import Callable
+from typing import Annotated
+from urllib.parse import unquote_to_bytes
+
+from msgspec import Meta, Struct
+
+MAX_FRAME = 4 << 20
+FINGERPRINT_WINDOW = 32 << 10
+FILE_CHANNEL = "file"
+
+Count = Annotated[int, Meta(ge=0)]
+
+
+class Stream(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """One generation of a file, as one writer last saw it. Its bytes only ever grow."""
+
+    id: str
+    writer: str
+    time: float
+    name: str  # The same for every generation of a log, whatever it is renamed to.
+    path: str
+    born: int  # When it was first seen, in nanoseconds. Breaks ties in `modified`.
+    channel: str = FILE_CHANNEL
+    modified: float = 0.0
+    size: Count = 0  # Bytes stored.
+    seen: Count = 0  # Bytes that the file had, so more than `size` while the writer is behind.
+    fingerprint: int = 0
+    inode: str = ""
+    rank: int = 0  # 0 for the current file, 1 for the newest rotated one, and so on.
+    gone: bool = False  # No longer at `path`.
+    whole: bool = False  # Read to its end after it had gone.
+    snapshot: bool = False  # Any later generation supersedes it.
+    ids: dict[str, str] = {}  # Also listed in summaries.
+    labels: dict[str, str] = {}
+
+    @property
+    def age_order(self) -> tuple[float, int]:
+        return self.modified, self.born
+
+
+class Frame(Struct, frozen=True, array_like=True):
+    stored: Count
+    raw: Annotated[int, Meta(ge=0, le=MAX_FRAME)]
+
+
+class Piece(Struct, frozen=True, array_like=True):
+    """`length` bytes of a stream from `offset`, found `at` bytes into a frame's content."""
+
+    stream: str
+    offset: Count
+    length: Count
+    frame: Count
+    at: Count
+    marks: list[tuple[int, int]]  # (offset, ms): the bytes before that offset were written by then.
+
+
+class Gap(Struct, frozen=True, omit_defaults=True):
+    """Something known to be missing. `end` is None where nobody can know how much."""
+
+    reason: str
+    detail: str
+    path: str = ""
+    stream: str = ""
+    start: int | None = None
+    end: int | None = None
+
+
+class Seal(Struct, frozen=True):
+    time: float
+    reason: str
+
+
+class Life(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """A writer's account of itself and of the directory that it follows."""
+
+    writer: str
+    site: str
+    started: float
+    time: float
+    beat: float = 0.0  # It leaves a summary at least this often while it lives.
+    facts: dict[str, str] = {}
+    nodes: list[dict[str, str]] = []
+    seal: Seal | None = None
+
+
+class Span(Struct, frozen=True, array_like=True):
+    writer: str
+    first: int
+    last: int
+
+
+class Index(Struct, frozen=True, omit_defaults=True):
+    frames: list[Frame] = []
+    pieces: list[Piece] = []
+    streams: list[Stream] = []
+    gaps: list[Gap] = []
+    lives: list[Life] = []
+    covers: list[Span] = []  # Flushes of other writers that this segment replaces.
+
+
+class Summary(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Enough about one site to list it, and to tell whether an id can be in it."""
+
+    life: Life
+    flushes: int = 0
+    files: int = 0
+    size: int = 0
+    gaps: int = 0
+    first_write: float = 0.0
+    last_write: float = 0.0
+    ids: dict[str, list[str]] = {}
+
+
+def fingerprint(read: Callable[[int, int], bytes], size: int) -> int:
+    """Identify a file's first `size` bytes by both of their ends. `read` takes an offset and a length."""
+    head = read(0, min(size, FINGERPRINT_WINDOW))
+    tail = head if size <= FINGERPRINT_WINDOW else read(size - FINGERPRINT_WINDOW, FINGERPRINT_WINDOW)
+    return fingerprint_of(head, tail)
+
+
+def fingerprint_of(head: bytes, tail: bytes) -> int:
+    # 52 bits, so that every JSON reader keeps it exact.
+    return (zlib.crc32(head) >> 12) << 32 | zlib.crc32(tail)
+
+
+def escape_path(path: str) -> str:
+    """JSON holds only Unicode, and a file name is bytes."""
+    text = os.fsencode(path).decode("utf-8", "surrogateescape")
+    return re.sub(r"[%\udc80-\udcff]", lambda match: f"%{ord(match[0]) & 0xFF:02X}", text)
+
+
+def unescape_path(text: str) -> str:
+    return os.fsdecode(unquote_to_bytes(text))

@@ -1,0 +1,165 @@
+"""The bytes of a segment: zstd frames, then an index inside a frame that zstd skips."""
+
+from __future__ import annotations
+
+import struct
+import threading
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+import msgspec
+import zstandard
+
+from raykeeper.archive.keys import FORMAT, unknown_format
+from raykeeper.archive.records import MAX_FRAME, Frame, Gap, Index, Life, Piece, Span, Stream
+from raykeeper.archive.store import Store
+from raykeeper.errors import DamageError
+
+_Record = TypeVar("_Record")
+
+MAX_INDEX = 256 << 20
+_SKIPPABLE = struct.Struct("<II")
+_SKIPPABLE_MAGIC = 0x184D2A5B
+_FOOTER = struct.Struct("<II8s")
+_FOOTER_MAGIC = b"raykeep\n"
+_FIRST_READ = 64 << 10
+# Below this, files share a frame: small frames compress badly.
+OWN_FRAME = 512 << 10
+
+
+class _Codecs(threading.local):
+    """A zstd context is costly to make and cannot be shared between threads."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=3, write_checksum=True)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_codecs = _Codecs()
+
+
+def _compress(data: bytes) -> bytes:
+    return _codecs.compressor.compress(data)
+
+
+def _decompress(data: bytes, limit: int, where: str) -> bytes:
+    try:
+        if not 0 <= zstandard.frame_content_size(data) <= limit:
+            raise DamageError(f"{where} is damaged: a frame claims an impossible size.")
+        return _codecs.decompressor.decompress(data)
+    except zstandard.ZstdError as error:
+        raise DamageError(f"{where} is damaged: {error}.") from None
+
+
+def pack(record: object) -> bytes:
+    return _compress(msgspec.json.encode(record))
+
+
+def unpack(data: bytes, kind: type[_Record], where: str) -> _Record:
+    try:
+        return msgspec.json.decode(_decompress(data, MAX_INDEX, where), type=kind)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        raise DamageError(f"{where} is damaged: {error}.") from None
+
+
+class SegmentBuilder:
+    """Collects bytes and records. Take the segment in parts with `drain`, then `finish`."""
+
+    def __init__(self) -> None:
+        self.streams: list[Stream] = []
+        self.gaps: list[Gap] = []
+        self.lives: list[Life] = []
+        self.covers: list[Span] = []
+        self.raw_size = 0
+        self.stored_size = 0
+        self._frames: list[Frame] = []
+        self._pieces: list[Piece] = []
+        self._output: list[bytes] = []
+        self._shared: list[tuple[Piece, bytes]] = []
+        self._shared_size = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.raw_size or self.streams or self.gaps or self.lives)
+
+    def add(self, stream: str, offset: int, data: bytes, marks: list[tuple[int, int]]) -> None:
+        """Add up to `MAX_FRAME` bytes of a stream."""
+        self.raw_size += len(data)
+        if len(data) >= OWN_FRAME:
+            self.add_frame(_compress(data), len(data), [Piece(stream, offset, len(data), 0, 0, marks)])
+            return
+        if self._shared_size + len(data) > MAX_FRAME:
+            self._close_shared_frame()
+        self._shared.append((Piece(stream, offset, len(data), 0, self._shared_size, marks), data))
+        self._shared_size += len(data)
+
+    def add_frame(self, stored: bytes, raw_size: int, pieces: Iterable[Piece]) -> None:
+        self._pieces += [msgspec.structs.replace(piece, frame=len(self._frames)) for piece in pieces]
+        self._frames.append(Frame(len(stored), raw_size))
+        self._output.append(stored)
+        self.stored_size += len(stored)
+
+    def drain(self) -> list[bytes]:
+        output, self._output = self._output, []
+        return output
+
+    def finish(self) -> list[bytes]:
+        self._close_shared_frame()
+        index = pack(Index(self._frames, self._pieces, self.streams, self.gaps, self.lives, self.covers))
+        header = _SKIPPABLE.pack(_SKIPPABLE_MAGIC, len(index) + _FOOTER.size)
+        return [*self.drain(), header + index + _FOOTER.pack(len(index), FORMAT, _FOOTER_MAGIC)]
+
+    def _close_shared_frame(self) -> None:
+        if self._shared:
+            pieces, parts = zip(*self._shared, strict=True)
+            self.add_frame(_compress(b"".join(parts)), self._shared_size, pieces)
+            self._shared, self._shared_size = [], 0
+
+
+class Segment(NamedTuple):
+    key: str
+    contents: Index
+    starts: Sequence[int]  # Where each frame begins, and where the last one ends.
+    body: bytes | None  # The frames, when the read that fetched the index brought them all along.
+
+    def stored_frame(self, store: Store, number: int) -> bytes:
+        start, end = self.starts[number], self.starts[number + 1]
+        return store.get(self.key, start, end) if self.body is None else self.body[start:end]
+
+    def frame(self, store: Store, number: int) -> bytes:
+        where = f"{store.location}/{self.key}"
+        content = _decompress(self.stored_frame(store, number), MAX_FRAME, where)
+        if len(content) != self.contents.frames[number].raw:
+            raise DamageError(f"{where} is damaged: frame {number} has the wrong size.")
+        return content
+
+
+def read_segment(store: Store, key: str, size: int) -> Segment:
+    """Fetch and check a segment's index. `size` comes from the listing."""
+    where = f"{store.location}/{key}"
+    if size < _SKIPPABLE.size + _FOOTER.size:
+        raise DamageError(f"{where} is damaged: it is too short to be a segment.")
+    tail = store.get(key, max(0, size - _FIRST_READ), size)
+    if len(tail) < _FOOTER.size or not tail.endswith(_FOOTER_MAGIC):
+        raise DamageError(f"{where} is damaged: its end is missing.")
+    index_size, version, _ = _FOOTER.unpack(tail[-_FOOTER.size :])
+    if version != FORMAT:
+        raise unknown_format(where, version)
+    index_end = size - _FOOTER.size
+    frames_end = index_end - index_size - _SKIPPABLE.size
+    if frames_end < 0 or not 0 < index_size <= MAX_INDEX:
+        raise DamageError(f"{where} is damaged: its index has an impossible size.")
+    if index_size + _FOOTER.size <= len(tail):
+        packed = tail[-_FOOTER.size - index_size : -_FOOTER.size]
+    else:
+        packed = store.get(key, index_end - index_size, index_end)
+    index = unpack(packed, Index, where)
+    starts = [0]
+    for frame in index.frames:
+        starts.append(starts[-1] + frame.stored)
+    if starts[-1] != frames_end or not all(_fits(piece, index.frames) for piece in index.pieces):
+        raise DamageError(f"{where} is damaged: its index does not describe its frames.")
+    return Segment(key, index, starts, tail[:frames_end] if len(tail) == size else None)
+
+
+def _fits(piece: Piece, frames: Sequence[Frame]) -> bool:
+    return piece.frame < len(frames) and piece.at + piece.length <= frames[piece.frame].raw

@@ -1,0 +1,48 @@
+"""The little that an archive needs from whatever holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, Protocol, TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_REQUESTS_IN_FLIGHT = 32
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    modified: float
+
+
+class Store(Protocol):
+    """Keys and prefixes are relative, separated by `/`. Every failure is a `StoreError`."""
+
+    location: str
+    is_default: bool
+    is_remote: bool
+
+    def put(self, key: str, data: bytes | Iterable[bytes]) -> None:
+        """Store an object whole or not at all, and return once it is durable."""
+
+    def get(self, key: str, start: int = 0, end: int | None = None) -> bytes:
+        """Read an object or a range that starts inside it. Raises `MissingObjectError`."""
+
+    def entries(self, prefix: str) -> list[Entry]:
+        """Every object under a folder, at any depth, sorted by key."""
+
+    def folders(self, prefix: str) -> list[str]:
+        """The sorted names of the folders directly under a folder."""
+
+    def delete(self, keys: Sequence[str]) -> None:
+        """Remove objects. One that is already gone is no error."""
+
+
+def fetch_each(store: Store, fetch: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """Map over items, side by side where each one waits on a network."""
+    if not store.is_remote or len(items) < 2:
+        return [fetch(item) for item in items]
+    with ThreadPoolExecutor(min(_REQUESTS_IN_FLIGHT, len(items))) as pool:
+        return list(pool.map(fetch, items))

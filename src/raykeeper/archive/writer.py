@@ -1,0 +1,94 @@
+"""One life of one writer: the only code that adds to, or deletes from, its prefix."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+from raykeeper.archive.keys import RunKey, SegmentKey, new_id, summary_key
+from raykeeper.archive.merging import FAN_IN, FULL_SEGMENT, Stored, merged_bytes, plan_last_merge, plan_merge
+from raykeeper.archive.records import Summary
+from raykeeper.archive.segment import pack, read_segment
+from raykeeper.archive.store import Store, fetch_each
+
+_LAST_MERGE_BUDGET = 2 << 20
+
+
+class Writer:
+    """`append`, `publish` and `merge` may each run on a thread of its own.
+
+    A put that failed may still have landed. So a failed call is repeated with the same content,
+    and a name never stands for two different objects.
+    """
+
+    def __init__(
+        self, store: Store, run: RunKey, site: str, *, fan_in: int = FAN_IN, full: int = FULL_SEGMENT
+    ) -> None:
+        self.id = new_id()
+        self.run = run
+        self.site = site
+        self.flushes = 0
+        self._store = store
+        self._fan_in = fan_in
+        self._full = full
+        self._lock = threading.Lock()
+        self._segments: list[Stored] = []
+        self._merging: list[Stored] = []
+        self._merged_sources: list[str] = []
+        self._revision = 0
+        self._summaries: list[str] = []
+
+    def append(self, parts: Sequence[bytes]) -> None:
+        """Store the next segment. After a failure, call again with the same parts."""
+        key = SegmentKey(self.run, self.site, self.id, self.flushes + 1, self.flushes + 1)
+        self._store.put(str(key), parts)
+        with self._lock:
+            self._segments.append(Stored(key, sum(map(len, parts))))
+        self.flushes += 1
+
+    def publish(self, summary: Summary) -> None:
+        """Replace this writer's summary."""
+        self._revision += 1
+        self._summaries.append(summary_key(self.run, self.site, self.id, self._revision))
+        self._store.put(self._summaries[-1], pack([summary]))
+        if older := self._summaries[:-1]:
+            self._store.delete(older)
+            del self._summaries[:-1]
+
+    def wants_merge(self) -> bool:
+        return bool(self._merged_sources or self._merging or self._plan(last=False))
+
+    def merge(self, *, last: bool = False) -> None:
+        """Do one merge, if one is due. Sources go only once their replacement is durable."""
+        self._merging = sources = self._merging or self._plan(last=last)
+        if sources:
+            merged = self._store_merged(sources)
+            with self._lock:
+                start = self._segments.index(sources[0])
+                self._segments[start : start + len(sources)] = [merged]
+            self._merged_sources += [str(source.key) for source in sources]
+            self._merging = []
+        if self._merged_sources:
+            self._store.delete(self._merged_sources)
+            self._merged_sources = []
+
+    def _plan(self, *, last: bool) -> list[Stored]:
+        with self._lock:
+            if last:
+                return plan_last_merge(self._segments, _LAST_MERGE_BUDGET)
+            return plan_merge(self._segments, fan_in=self._fan_in, full=self._full)
+
+    def _store_merged(self, sources: Sequence[Stored]) -> Stored:
+        store = self._store
+        segments = fetch_each(
+            store, lambda source: read_segment(store, str(source.key), source.size), sources
+        )
+        key = sources[0].key._replace(last=sources[-1].key.last)
+        sizes: list[int] = []
+
+        def measured(part: bytes) -> bytes:
+            sizes.append(len(part))
+            return part
+
+        store.put(str(key), map(measured, merged_bytes(store, segments)))
+        return Stored(key, sum(sizes))

@@ -1,0 +1,76 @@
+"""Opening files in a directory that anyone may write to, without being led anywhere else."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import functools
+import os
+import stat
+import struct
+from collections.abc import Callable
+
+_AT_EMPTY_PATH = 0x1000
+_STATX_BTIME = 0x800
+_STATX_SIZE = 256
+_STATX_BTIME_OFFSET = 80
+
+
+class NotRegularError(OSError):
+    """The name is a link, a FIFO, a device or a socket."""
+
+
+def open_folder(path: str, parent: int | None = None) -> int:
+    return os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+
+
+def open_regular(name: str, parent: int) -> int:
+    """Open a regular file to read. Opening a FIFO or a device has effects, so check before that."""
+    if not hasattr(os, "O_PATH"):
+        _require_regular(os.stat(name, dir_fd=parent, follow_symlinks=False))
+        return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+    handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        _require_regular(os.fstat(handle))
+        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY)
+    finally:
+        os.close(handle)
+
+
+def _require_regular(status: os.stat_result) -> None:
+    if not stat.S_ISREG(status.st_mode):
+        raise NotRegularError(errno.EINVAL, "not a regular file")
+
+
+def inode_identity(descriptor: int) -> str:
+    """Inode numbers are reused at once, so add the birth time where the file system keeps one."""
+    inode = os.fstat(descriptor).st_ino
+    result = ctypes.create_string_buffer(_STATX_SIZE)
+    statx = _statx()
+    if statx and statx(descriptor, b"", _AT_EMPTY_PATH, _STATX_BTIME, result) == 0:
+        (known,) = struct.unpack_from("I", result)
+        seconds, nanoseconds = struct.unpack_from("qI", result, _STATX_BTIME_OFFSET)
+        if known & _STATX_BTIME:
+            return f"{inode:x}.{seconds * 10**9 + nanoseconds:x}"
+    return f"{inode:x}"
+
+
+@functools.cache
+def _statx() -> Callable[..., int] | None:
+    function: Callable[..., int] | None = getattr(ctypes.CDLL(None), "statx", None)
+    return function
+
+
+def raise_open_file_limit(wanted: int) -> int:
+    """Raise the soft limit as far as allowed, up to `wanted`, and give the result."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return wanted
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    except (OSError, ValueError):
+        return soft
+    return allowed

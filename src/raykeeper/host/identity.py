@@ -1,0 +1,42 @@
+"""Which machine, pod or Slurm job this process is in."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+
+_POD_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_FROM_ENVIRONMENT = {
+    "pod": "POD_NAME",
+    "namespace": "POD_NAMESPACE",
+    "kubernetes_node": "NODE_NAME",
+    "slurm_job": "SLURM_JOB_ID",
+    "slurm_array_job": "SLURM_ARRAY_JOB_ID",
+    "slurm_array_task": "SLURM_ARRAY_TASK_ID",
+    "slurm_restart": "SLURM_RESTART_COUNT",
+}
+
+
+def host_facts(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+    facts = {"host": socket.gethostname(), "ip": environment.get("POD_IP") or _first_address()}
+    if "KUBERNETES_SERVICE_HOST" in environment:
+        facts["pod"] = facts["host"]
+        with contextlib.suppress(OSError):
+            facts["namespace"] = _POD_NAMESPACE_FILE.read_text().strip()
+    facts.update({fact: environment[name] for fact, name in _FROM_ENVIRONMENT.items() if name in environment})
+    return {fact: value for fact, value in facts.items() if value}
+
+
+def _first_address() -> str:
+    """A guess that sends nothing. The address that Ray chose is read from its logs, and wins."""
+    import psutil
+
+    with contextlib.suppress(OSError):
+        for addresses in psutil.net_if_addrs().values():
+            for address in addresses:
+                if address.family == socket.AF_INET and not address.address.startswith("127."):
+                    return address.address
+    return ""

@@ -1,0 +1,70 @@
+"""What a log's name and first lines say about whose log it is."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+
+from raykeeper.raycompat.layout import parse_log_name
+
+_ID = rb"[0-9a-f]{40,56}"
+_TIME = rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}"
+_ADDRESS = rb"\[?(?P<ip>[\w.:%-]{1,253}?)\]?:\d+"
+_CORE = (
+    rb"Initializing worker at address: " + _ADDRESS + rb"[ ,]",
+    rb"Initializing worker at address: [^\n]{0,400}?(?:node_id=|raylet )(?P<node>" + _ID + rb")\s",
+)
+# Each pattern ends past the value, so that a line that is half written does not match.
+_PATTERNS_BY_KIND = {
+    "worker-output": (rb"(?m)^:job_id:(?P<job>[0-9a-f]{8})$",),
+    "core-worker": _CORE,
+    "core-driver": (*_CORE, rb"\A\[(?P<started>" + _TIME + rb")"),
+    "driver-output": (rb"(?P<connected>" + _TIME + rb")\s+INFO worker\.py:\d+ -- Connected to Ray cluster",),
+    "raylet": (
+        rb"\A\[" + _TIME + rb" \w (?P<pid>\d+) ",
+        rb"(?:Setting node ID (?:node_id=|to: )|Raylet of id, )(?P<node>" + _ID + rb")\s",
+        rb"node_manager address: " + _ADDRESS + rb" ",
+        rb"object_manager address: \S{1,300} hostname: (?P<host>[\w.-]{1,253})\s",
+    ),
+    "gcs_server": (rb"ray_version=(?P<ray_version>[\w.+-]{1,40})\s",),
+    "debug-state": (rb"\ANodeManager:\nNode ID: (?P<node>" + _ID + rb")\n",),
+}
+_COMPILED = {kind: [re.compile(p) for p in patterns] for kind, patterns in _PATTERNS_BY_KIND.items()}
+_IDS = ("node", "worker", "job", "submission")
+
+
+def describe_log(name: str, head: bytes) -> tuple[dict[str, str], dict[str, str]]:
+    """Give (ids that a user may look the log up by, other labels)."""
+    parsed = parse_log_name(name)
+    found = {key: getattr(parsed, key) for key in ("worker", "job", "submission", "pid")}
+    for pattern in _COMPILED.get(parsed.kind, ()):
+        if match := pattern.search(head):
+            for key, value in match.groupdict().items():
+                found[key] = found.get(key) or value.decode("ascii")
+    known = {key: value for key, value in found.items() if value}
+    return (
+        {key: value for key, value in known.items() if key in _IDS},
+        {key: value for key, value in known.items() if key not in _IDS},
+    )
+
+
+def nodes_in(logs: Iterable[tuple[str, Mapping[str, str]]]) -> list[dict[str, str]]:
+    """The nodes that wrote to one directory, in the order they started, from (name, ids and labels)."""
+    parsed = sorted(
+        ((parse_log_name(name), labels) for name, labels in logs),
+        key=lambda log: (log[0].kind != "raylet", int(log[0].life or 0)),
+    )
+    heads = {name.life: labels for name, labels in parsed if name.kind == "gcs_server" and labels}
+    head_lives = {name.life for name, _ in parsed if name.kind == "gcs_server"}
+    nodes: dict[str, dict[str, str]] = {}
+    for name, labels in parsed:
+        if "node" not in labels:
+            continue
+        node = nodes.setdefault(labels["node"], {"id": labels["node"]})
+        wanted = ("ip", "host", "pid") if name.kind == "raylet" else ("ip",)
+        node.update({key: labels[key] for key in wanted if key in labels and key not in node})
+        if name.kind == "raylet":
+            node["life"] = name.life
+            node["role"] = "head" if name.life in head_lives else "worker"
+            node.update(heads.get(name.life, {}))
+    return list(nodes.values())

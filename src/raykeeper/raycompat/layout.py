@@ -1,0 +1,96 @@
+"""Where Ray puts its logs, and what their names say."""
+
+from __future__ import annotations
+
+import os
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+LOGS = "logs"
+# Files that raykeeper adds to a log directory.
+COMMAND_OUT = "raykeeper-command.out"
+COMMAND_ERR = "raykeeper-command.err"
+RAY_START_LOG = "raykeeper-ray-start.log"
+# In a temp dir: whoever started this Ray also records it.
+SELF_RECORDED_MARKER = ".raykeeper-recorded"
+
+SESSION_NAME = re.compile(r"session_(\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d_\d{1,6})_\d{1,10}")
+# A live raylet rewrites debug_state.txt every 10 s.
+QUIET_MEANS_ENDED = 90.0
+_DEFAULT_BACKUP_COUNT = 5
+
+_ROTATED = re.compile(r"(.+)\.([1-9]\d{0,3})", re.DOTALL)
+# C++ components rotate x.log to x.1.log. Daemons are left out: there the number counts restarts.
+_ROTATED_INSIDE = re.compile(
+    r"(python-core-\w+-[0-9a-f]+_\d+|(?:export_)?events/event_\w+)\.([1-9]\d{0,3})(\.log)"
+)
+_REWRITTEN = re.compile(r"debug_state\w*\.txt")
+_WORKER_OUTPUT = re.compile(r"worker-([0-9a-f]{40,56})(?:-([0-9a-f]{8}))?-(\d+)\.(?:out|err)")
+_CORE_LOG = re.compile(r"\w+-core-(worker|driver)-([0-9a-f]{40,56})_(\d+)\.log")
+_SUBMISSION = re.compile(r"(job-driver-|jobs/supervisor-)(.+)\.log", re.DOTALL)
+_RUNTIME_ENV_SETUP = re.compile(r"runtime_env_setup-([0-9a-f]{8})\.log")
+_DAEMON = re.compile(r"(raylet|gcs_server)(?:\.(\d+))?\.(?:out|err)")
+NO_JOB = "ffffffff"
+
+
+class LogName(NamedTuple):
+    """What a log's name says. `kind` is empty for a name that says nothing."""
+
+    kind: str = ""
+    worker: str = ""
+    job: str = ""
+    pid: str = ""
+    submission: str = ""
+    life: str = ""  # Which start of a daemon in this directory: "" for the first, then "1", "2".
+
+
+def default_temp_dir() -> Path:
+    return Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray")
+
+
+def new_session_name() -> str:
+    return f"session_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}_{os.getpid()}"
+
+
+def is_session_name(name: str) -> bool:
+    return name.startswith("session_") and name != "session_latest"
+
+
+def logical_name(path: str) -> tuple[str, int]:
+    """The log that a file belongs to, and how many rotations old the file is."""
+    path = path.removeprefix("old/")
+    if inside := _ROTATED_INSIDE.fullmatch(path):
+        return inside[1] + inside[3], int(inside[2])
+    rotated = _ROTATED.fullmatch(path)
+    return (rotated[1], int(rotated[2])) if rotated and not rotated[1].endswith("/") else (path, 0)
+
+
+def is_rewritten_in_place(name: str) -> bool:
+    return _REWRITTEN.fullmatch(name) is not None
+
+
+def lost_its_start(name: str, rank: int, head: bytes) -> bool:
+    """Whether rotation has deleted what came before the oldest file of a log."""
+    if _WORKER_OUTPUT.fullmatch(name):
+        return rank > 0 and b":job_id:" not in head
+    return rank >= _DEFAULT_BACKUP_COUNT
+
+
+def parse_log_name(name: str) -> LogName:
+    if match := _WORKER_OUTPUT.fullmatch(name):
+        job = match[2] if match[2] and match[2] != NO_JOB else ""
+        return LogName("worker-output", worker=match[1], job=job, pid=match[3])
+    if match := _CORE_LOG.fullmatch(name):
+        job = match[2][:8] if match[1] == "driver" else ""
+        return LogName(f"core-{match[1]}", worker=match[2], job=job, pid=match[3])
+    if match := _SUBMISSION.fullmatch(name):
+        return LogName("driver-output" if match[1] == "job-driver-" else "supervisor", submission=match[2])
+    if match := _RUNTIME_ENV_SETUP.fullmatch(name):
+        return LogName("runtime-env-setup", job=match[1])
+    if match := _DAEMON.fullmatch(name):
+        return LogName(match[1], life=match[2] or "")
+    if name in (COMMAND_OUT, COMMAND_ERR):
+        return LogName("driver-output")
+    return LogName("debug-state" if name == "debug_state.txt" else "")

@@ -1,0 +1,59 @@
+"""Finds the Ray daemons that this user is running, by their command lines. It only looks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+_DAEMONS = ("raylet", "gcs_server")
+
+
+@dataclass(frozen=True)
+class Daemon:
+    pid: int
+    program: str
+    log_dir: Path
+    executable: Path
+
+
+def parse_daemon(pid: int, arguments: Sequence[str]) -> Daemon | None:
+    program = os.path.basename(arguments[0]) if arguments else ""
+    log_dirs = [argument.partition("=")[2] for argument in arguments if argument.startswith("--log_dir=")]
+    if program not in _DAEMONS or not log_dirs or not os.path.isabs(log_dirs[0]):
+        return None
+    return Daemon(pid, program, Path(log_dirs[0]), Path(arguments[0]))
+
+
+def running_daemons() -> list[Daemon]:
+    """Read /proc directly: this runs every few seconds on hosts with thousands of processes."""
+    me = os.getuid()
+    found = []
+    for name in os.listdir("/proc"):
+        if not name.isdigit():
+            continue
+        with contextlib.suppress(OSError):
+            if os.stat(f"/proc/{name}").st_uid != me:
+                continue
+            # Reading a command line can block on a process that is stuck. A link to its program cannot.
+            if os.path.basename(os.readlink(f"/proc/{name}/exe")).removesuffix(" (deleted)") in _DAEMONS:
+                arguments = os.fsdecode(Path(f"/proc/{name}/cmdline").read_bytes()).split("\0")
+                if daemon := parse_daemon(int(name), arguments):
+                    found.append(daemon)
+    return found
+
+
+def versions_of(daemon: Daemon) -> dict[str, str]:
+    """The Ray and Python that a daemon belongs to, from where it is installed."""
+    versions = {}
+    if python := re.search(r"/python(\d\.\d+)t?/", str(daemon.executable)):
+        versions["python_version"] = python[1]
+    for folder in daemon.executable.parents:
+        if folder.name in ("site-packages", "dist-packages"):
+            with contextlib.suppress(OSError):
+                for record in folder.glob("ray-[0-9]*.dist-info"):
+                    versions["ray_version"] = record.name.removeprefix("ray-").removesuffix(".dist-info")
+    return versions
