@@ -158,7 +158,7 @@ class Reader:
 
     def _assemble(self, holes: Sequence[Span]) -> None:
         intact = self._intact()
-        self.generations = assemble(((key.site, segment) for key, segment in intact), self._fingerprint_at)
+        self.generations = assemble(((key.site, segment) for key, segment in intact), self.fingerprint_at)
         self._by_stream = {
             record.id: generation
             for generations in self.generations.values()
@@ -183,7 +183,8 @@ class Reader:
             return False
         return generation.whole or (gap.end is not None and generation.size >= gap.end)
 
-    def _fingerprint_at(self, generation: Generation, size: int) -> int | None:
+    def fingerprint_at(self, generation: Generation, size: int) -> int | None:
+        """The fingerprint of a generation's first `size` bytes, or None if they cannot be read."""
         problems: list[str] = []
 
         def read(offset: int, length: int) -> bytes:

@@ -14,6 +14,8 @@ from msgspec import Meta, Struct
 MAX_FRAME = 4 << 20
 FINGERPRINT_WINDOW = 32 << 10
 FILE_CHANNEL = "file"
+# Why a writer sealed: nothing writes to the directory any more; it was told to stop; it was an import.
+ENDED, STOPPED, IMPORTED = "ended", "stopped", "imported"
 
 Count = Annotated[int, Meta(ge=0)]
 

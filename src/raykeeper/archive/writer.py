@@ -10,6 +10,7 @@ from raykeeper.archive.merging import FAN_IN, FULL_SEGMENT, Stored, merged_bytes
 from raykeeper.archive.records import Summary
 from raykeeper.archive.segment import pack, read_segment
 from raykeeper.archive.store import Store, fetch_each
+from raykeeper.errors import DamageError, MissingObjectError
 
 _LAST_MERGE_BUDGET = 2 << 20
 
@@ -62,7 +63,14 @@ class Writer:
         """Do one merge, if one is due. Sources go only once their replacement is durable."""
         self._merging = sources = self._merging or self._plan(last=last)
         if sources:
-            merged = self._store_merged(sources)
+            try:
+                merged = self._store_merged(sources)
+            except (DamageError, MissingObjectError):
+                # Leave them for readers to report, and go on merging what comes after.
+                with self._lock:
+                    del self._segments[: self._segments.index(sources[-1]) + 1]
+                self._merging = []
+                raise
             with self._lock:
                 start = self._segments.index(sources[0])
                 self._segments[start : start + len(sources)] = [merged]

@@ -11,6 +11,7 @@ import click
 
 from raykeeper.cli.terminal import say
 from raykeeper.errors import RaykeeperError
+from raykeeper.version import VERSION
 
 # Command name to module, in the order that --help shows. Each module defines `command`.
 COMMANDS = {
@@ -51,7 +52,7 @@ class LazyCommands(click.Group):
 
 
 @click.group(cls=LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="raykeeper", message="raykeeper %(version)s")
+@click.version_option(VERSION, message="raykeeper %(version)s")
 def raykeeper() -> None:
     """The flight recorder and watchman for Ray clusters.
 

@@ -1,0 +1,100 @@
+"""Store calls, made off the collector's loop and repeated until they succeed."""
+
+from __future__ import annotations
+
+import random
+import threading
+from collections.abc import Callable
+
+from raykeeper.errors import RaykeeperError
+
+Spawn = Callable[[Callable[[], None]], None]
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
+
+
+def on_a_thread(work: Callable[[], None]) -> None:
+    # A daemon, since a call into a dead NFS server never returns.
+    threading.Thread(target=work, daemon=True).start()
+
+
+class Chores:
+    """Makes chores, and tells the user once when they start to fail and once when they stop."""
+
+    def __init__(self, say: Callable[[str], None], spawn: Spawn = on_a_thread) -> None:
+        self.spawn = spawn
+        self.finished = threading.Event()  # Set whenever an attempt ends, to wake the loop.
+        self.hurry = False
+        self._say = say
+        self._failing: dict[Chore, str] = {}
+
+    @property
+    def trouble(self) -> str | None:
+        return next(iter(self._failing.values()), None)
+
+    def report(self, chore: Chore, error: Exception | None) -> None:
+        if error is not None:
+            message = str(error) if isinstance(error, RaykeeperError) else f"Storing logs failed: {error!r}."
+            if not self._failing:
+                self._say(f"{message} Ray is not affected. Retrying; its logs wait on this machine.")
+            self._failing[chore] = message
+        elif self._failing.pop(chore, None) and not self._failing:
+            self._say("The archive works again. Catching up.")
+
+    def forget(self, chore: Chore) -> None:
+        self._failing.pop(chore, None)
+
+
+class Chore:
+    """One call at a time."""
+
+    def __init__(self, chores: Chores) -> None:
+        self.failures = 0
+        self._chores = chores
+        self._work: Callable[[], None] | None = None
+        self._running = False
+        self._ended = False
+        self._error: Exception | None = None
+        self._failed_at = 0.0
+        self._pause = 0.0
+
+    @property
+    def idle(self) -> bool:
+        return self._work is None
+
+    def start(self, work: Callable[[], None]) -> None:
+        self._work = work
+        self._attempt(work)
+
+    def tend(self, now: float) -> bool:
+        """Retry if it is time, and say whether the call has just succeeded."""
+        if self._work is None or (self._running and not self._ended):
+            return False
+        if self._running:
+            self._running = False
+            self._chores.report(self, self._error)
+            if self._error is None:
+                self._work, self.failures = None, 0
+                return True
+            self.failures += 1
+            self._failed_at = now
+            # Jitter keeps a thousand nodes from retrying in step.
+            longest = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(self.failures, 10))
+            self._pause = longest * random.uniform(0.5, 1)
+        elif not 0 <= now - self._failed_at < (_FIRST_PAUSE if self._chores.hurry else self._pause):
+            self._attempt(self._work)
+        return False
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        def attempt() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._error = error.with_traceback(None)
+            self._ended = True
+            self._chores.finished.set()
+
+        self._running, self._ended, self._error = True, False, None
+        try:
+            self._chores.spawn(attempt)
+        except RuntimeError as error:  # The host is out of threads.
+            self._error, self._ended = error, True

@@ -1,0 +1,179 @@
+"""Turns one open file into streams: the bytes it gains, and a new generation when it starts over."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from raykeeper.archive.records import (
+    FINGERPRINT_WINDOW,
+    MAX_FRAME,
+    Gap,
+    Stream,
+    escape_path,
+    fingerprint_of,
+)
+from raykeeper.archive.segment import SegmentBuilder
+from raykeeper.collect.tree import LogFile
+from raykeeper.raycompat.labels import describe_log
+from raykeeper.raycompat.layout import is_rewritten_in_place, logical_name
+
+SNAPSHOT_INTERVAL = 30.0
+# Versions in a row that never grew, after which a file counts as rewritten in place.
+_REWRITES_TO_TELL = 3
+_SEGMENT_RAW = 64 << 20
+_SEGMENT_STORED = 12 << 20
+
+
+def is_full(builder: SegmentBuilder) -> bool:
+    return builder.raw_size >= _SEGMENT_RAW or builder.stored_size >= _SEGMENT_STORED
+
+
+def stream_gap(stream: Stream, reason: str, detail: str, end: int | None = None) -> Gap:
+    return Gap(reason, detail, stream.path, stream.id, stream.size, end)
+
+
+@dataclass(slots=True, eq=False)
+class Follower:
+    """`stream` runs ahead of the store by at most one segment, which is retried until it is stored."""
+
+    file: LogFile
+    writer: str
+    stream: Stream
+    announced: bool = False
+    changed_at: float = 0.0
+    _started_at: float = 0.0
+    _grew: bool = False
+    _rewrites: int = 0
+
+    @classmethod
+    def begin(cls, file: LogFile, writer: str) -> Follower:
+        return cls(file, writer, _new_stream(file, writer, file.born, snapshot=False))
+
+    @property
+    def backlog(self) -> int:
+        return max(0, self.file.size - self.stream.size)
+
+    def resume(self, stream: Stream) -> None:
+        self.stream, self.announced = stream, True
+
+    def is_resting(self, now: float) -> bool:
+        """A file that is rewritten in place is stored at a bounded rate."""
+        stream = self.stream
+        waiting = stream.snapshot and stream.size == stream.seen > 0 and not self.file.gone
+        return waiting and 0 <= now - self._started_at < SNAPSHOT_INTERVAL
+
+    def take(self, descriptor: int, builder: SegmentBuilder, now: float) -> bool:
+        """Add the file's news to a segment while there is room, and say whether that was all of it."""
+        file, before = self.file, self.stream
+        size = file.size
+        while True:
+            stream = self.stream
+            wanted = 0 if is_full(builder) else min(MAX_FRAME, max(0, size - stream.size))
+            data = os.pread(descriptor, wanted, stream.size) if wanted else b""
+            # Check after reading: a truncation at any time before now then shows.
+            head, tail = _ends(descriptor, stream.size)
+            if fingerprint_of(head, tail) != stream.fingerprint or len(tail) < _window(stream.size):
+                size = os.fstat(descriptor).st_size
+                if stream.snapshot and size == 0:
+                    return True  # Caught between the truncation and the write.
+                self._start_over(builder, now)
+                continue
+            if data:
+                self._append(data, head, tail, builder, now, grew=self.announced and stream is before)
+            if len(data) < wanted:
+                size = self.stream.size
+            if self.stream.size >= size or not wanted:
+                break
+        self._describe(builder, now, before, seen=max(size, self.stream.size))
+        return self.stream.size >= size
+
+    def report(self, builder: SegmentBuilder, now: float) -> None:
+        """Record how far the stream got, after a read has failed."""
+        self._publish(builder, now, replace(self.stream, seen=max(self.file.size, self.stream.size)))
+
+    def _append(
+        self, data: bytes, head: bytes, tail: bytes, builder: SegmentBuilder, now: float, *, grew: bool
+    ) -> None:
+        stream = self.stream
+        size = stream.size + len(data)
+        builder.add(stream.id, stream.size, data, [(size, self.file.modified_ns // 1_000_000)])
+        if len(head) < FINGERPRINT_WINDOW:
+            head += data[: FINGERPRINT_WINDOW - len(head)]
+            ids, labels = describe_log(logical_name(self.file.path)[0], head)
+            stream = replace(stream, ids=ids, labels=labels)
+        if grew and stream.size and stream.size == stream.seen:
+            self._grew = True
+            stream = replace(stream, snapshot=is_rewritten_in_place(stream.name))
+        if not stream.size:
+            self._started_at = now
+        tail = (tail + data[-FINGERPRINT_WINDOW:])[-FINGERPRINT_WINDOW:]
+        self.stream = replace(stream, size=size, fingerprint=fingerprint_of(head, tail))
+
+    def _start_over(self, builder: SegmentBuilder, now: float) -> None:
+        old = self.stream
+        self._rewrites = 0 if self._grew else self._rewrites + 1
+        snapshot = old.snapshot or self._rewrites >= _REWRITES_TO_TELL
+        if not old.snapshot:
+            self._publish(builder, now, replace(old, gone=True))
+            builder.gaps.append(
+                stream_gap(old, "truncated", "It was truncated. Bytes written just before may be missing.")
+            )
+            if snapshot:
+                detail = "It is rewritten in place, so from here on only its latest version is kept."
+                builder.gaps.append(Gap("rewritten", detail, old.path))
+        self.stream = _new_stream(self.file, self.writer, time.time_ns(), snapshot=snapshot)
+        self.announced = self._grew = False
+
+    def _describe(self, builder: SegmentBuilder, now: float, before: Stream, *, seen: int) -> None:
+        name, rank = logical_name(self.file.path)
+        stream = replace(
+            self.stream,
+            name=escape_path(name),
+            path=escape_path(self.file.path),
+            rank=rank,
+            seen=seen,
+            gone=self.file.gone,
+        )
+        if stream != before or not self.announced:
+            modified = max(self.file.modified_ns / 1e9, before.modified if stream.id != before.id else 0)
+            self._publish(builder, now, replace(stream, modified=modified))
+
+    def _publish(self, builder: SegmentBuilder, now: float, stream: Stream) -> None:
+        # Later records win, so time must not run backwards.
+        self.stream = replace(stream, writer=self.writer, time=max(now, stream.time))
+        self.announced = True
+        builder.streams.append(self.stream)
+
+
+def _new_stream(file: LogFile, writer: str, born: int, *, snapshot: bool) -> Stream:
+    name, rank = logical_name(file.path)
+    ids, labels = describe_log(name, b"")
+    return Stream(
+        id=os.urandom(8).hex(),
+        writer=writer,
+        time=0.0,
+        name=escape_path(name),
+        path=escape_path(file.path),
+        rank=rank,
+        born=born,
+        inode=file.inode,
+        modified=file.modified_ns / 1e9,
+        snapshot=snapshot or is_rewritten_in_place(name),
+        ids=ids,
+        labels=labels,
+    )
+
+
+def _window(size: int) -> int:
+    return min(size, FINGERPRINT_WINDOW)
+
+
+def _ends(descriptor: int, size: int) -> tuple[bytes, bytes]:
+    head = os.pread(descriptor, _window(size), 0) if size else b""
+    if size <= FINGERPRINT_WINDOW:
+        return head, head
+    return head, os.pread(descriptor, FINGERPRINT_WINDOW, size - FINGERPRINT_WINDOW)

@@ -1,0 +1,46 @@
+"""Keeps up with which nodes have written to a log directory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from raykeeper.archive.records import Stream
+from raykeeper.raycompat.labels import nodes_in
+from raykeeper.raycompat.layout import parse_log_name
+
+
+class Roster:
+    def __init__(self) -> None:
+        self._logs: dict[str, dict[str, str]] = {}
+        self._located: set[str] = set()
+        self._ended: set[str] = set()
+        self._nodes: list[dict[str, str]] = []
+
+    @property
+    def nodes(self) -> list[dict[str, str]]:
+        return [{**node, "ended": "yes"} if node["id"] in self._ended else node for node in self._nodes]
+
+    def learn(self, streams: Iterable[Stream]) -> None:
+        changed = False
+        for stream in streams:
+            node = stream.ids.get("node")
+            if "worker" in stream.ids:
+                # One worker's word is enough to place a node whose raylet log is lost.
+                if not node or node in self._located:
+                    continue
+                self._located.add(node)
+            elif not parse_log_name(stream.name).kind:
+                continue
+            labels = {**self._logs.get(stream.name, {}), **stream.ids, **stream.labels}
+            changed |= self._logs.get(stream.name) != labels
+            self._logs[stream.name] = labels
+        if changed:
+            self._nodes = nodes_in(self._logs.items())
+
+    def see_raylets(self, host: str, pids: Iterable[int]) -> None:
+        """If one of this directory's raylets is visible, any other from this host would be too."""
+        visible = set(map(str, pids))
+        local = [node for node in self._nodes if node.get("host") == host and "pid" in node]
+        if any(node["pid"] in visible for node in local):
+            newest = {node["pid"]: node["id"] for node in local if node["pid"] in visible}
+            self._ended |= {node["id"] for node in local} - set(newest.values())
