@@ -47,6 +47,7 @@ class Network:
             "USER": USER,
             "LANG": "C.UTF-8",
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_AUTH_MODE": "token",  # else a head of Ray 2.60 asks for the token and its workers send none
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "AWS_EC2_METADATA_DISABLED": "true",
         }
