@@ -1,0 +1,64 @@
+PYTHON ?= python3
+# Extra arguments for pytest or the benchmarks: make test ARGS='-k archive -x'
+ARGS ?=
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+# PROGRAM:PACKAGE, for each program that the system tests need from Debian.
+DEBIAN_TOOLS := ip:iproute2 ss:iproute2 nsenter:util-linux setpriv:util-linux unshare:util-linux
+
+.PHONY: help demo test lint test-system bench debian-tools minio
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' Makefile
+
+demo: .venv/.has-ray ## Crash a worker on real Ray, then read its log from the archive
+	$(BIN)/python examples/demo.py
+
+test: .venv/.has-dev ## Run the tests that need only Python
+	$(BIN)/python -m pytest -m "not system" $(ARGS)
+
+lint: .venv/.has-dev ## Check style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-system: .venv/.has-dev debian-tools minio ## Run the tests that need root or outside tools
+	$(BIN)/python -m pytest -m system -rsfE $(ARGS)
+
+bench: .venv/.has-dev ## Measure raykeeper against its targets
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.has-ray: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[ray]'
+	@touch $@
+
+.venv/.has-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[ray,dev]'
+	@touch $@ .venv/.has-ray
+
+debian-tools:
+	@missing=$$(for tool in $(DEBIAN_TOOLS); do \
+		PATH="$$PATH:/usr/sbin:/sbin" command -v "$${tool%:*}" >/dev/null || echo "$${tool#*:}"; \
+	done | sort -u | xargs); \
+	if [ -z "$$missing" ]; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq && apt-get install -y -qq --no-install-recommends $$missing; \
+	else \
+		echo "The system tests need these packages: $$missing. Install them, or run this as root on Debian." >&2; \
+		exit 1; \
+	fi
+
+minio:
+	@if [ -x .tools/minio/bin/minio ] || command -v minio >/dev/null; then :; \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/minio" -c conda-forge minio-server; \
+	else \
+		echo "The system tests need MinIO. Put minio on PATH, or install micromamba and this will fetch it." >&2; \
+		exit 1; \
+	fi
