@@ -1,0 +1,93 @@
+"""Choosing TCP ports for a program that binds them itself, seconds later."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import socket
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from raykeeper.errors import RaykeeperError
+
+# Above Ray's default worker ports, and below Kubernetes' node ports.
+_PREFERRED = range(20000, 30000)
+_UNPRIVILEGED = range(1024, 65536)
+_LISTEN = "0A"
+
+
+class PortClaim:
+    """Free ports that no other raykeeper will choose until `release`, or until this process dies.
+
+    A claim is a name in the abstract socket namespace. That has the same scope as the port, needs
+    no file, and is shared by all users. Other programs do not honour it: see `taken_by_others`.
+    """
+
+    def __init__(self, count: int, avoid: Collection[int] = ()) -> None:
+        self._claims: dict[int, socket.socket] = {}
+        for port in candidates(_ephemeral_range(), avoid):
+            if len(self._claims) == count:
+                break
+            self._try(port)
+        if len(self._claims) < count:
+            self.release()
+            raise RaykeeperError(
+                f"Could not find {count} free TCP ports on this host. `ss -ltnp` shows what holds them."
+            )
+        self.ports = tuple(self._claims)
+
+    def release(self) -> None:
+        while self._claims:
+            self._claims.popitem()[1].close()
+
+    def _try(self, port: int) -> None:
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0raykeeper-port-{port}")
+            with socket.socket() as probe:
+                probe.bind(("", port))
+        except OSError:
+            claim.close()
+        else:
+            self._claims[port] = claim
+
+
+def candidates(ephemeral: range, avoid: Collection[int]) -> Iterator[int]:
+    """Ports in the order to try them. Ephemeral ones come last: any outgoing connection may take one."""
+    preferred = [port for port in _PREFERRED if port not in ephemeral and port not in avoid]
+    random.shuffle(preferred)
+    yield from preferred
+    tried = {*preferred, *avoid}
+    rest = (port for port in reversed(_UNPRIVILEGED) if port not in tried)
+    yield from sorted(rest, key=lambda port: port in ephemeral)
+
+
+def taken_by_others(ports: Collection[int], our_pids: Iterable[int]) -> list[int]:
+    """Those of `ports` on which some process that is not one of ours listens."""
+    listeners = [(port, inode) for port, inode in _listeners() if port in ports]
+    ours = {target for pid in our_pids for target in _open_files(pid)}
+    return sorted({port for port, inode in listeners if f"socket:[{inode}]" not in ours})
+
+
+def _listeners() -> Iterator[tuple[int, str]]:
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError), open(f"/proc/net/{table}") as rows:
+            for fields in map(str.split, rows):
+                if fields[3] == _LISTEN:
+                    yield int(fields[1].rpartition(":")[2], 16), fields[9]
+
+
+def _open_files(pid: int) -> Iterator[str]:
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                yield os.readlink(f"/proc/{pid}/fd/{fd}")
+
+
+def _ephemeral_range() -> range:
+    try:
+        low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    except (OSError, ValueError):
+        low, high = 32768, 60999
+    return range(low, high + 1)

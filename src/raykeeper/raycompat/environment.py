@@ -1,0 +1,58 @@
+"""The environment variables that keep a private cluster and its driver apart from any other Ray."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from raykeeper.raycompat.options import PORT_VARIABLES
+
+SHIM_SOURCE = Path(__file__).with_name("init_shim.py")
+
+# Each of these leads to another cluster, or overrides our token file.
+_FOREIGN = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_AUTH_TOKEN")
+
+
+def usage_stats_enabled_in_config(environ: Mapping[str, str]) -> bool:
+    """Whether the user has run `ray enable-usage-stats`."""
+    path = environ.get("RAY_USAGE_STATS_CONFIG_PATH") or os.path.expanduser("~/.ray/config.json")
+    try:
+        config = json.loads(Path(path).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(config, dict) and config.get("usage_stats") is True
+
+
+def private_environment(
+    environ: Mapping[str, str], *, root: Path, token_file: Path, usage_stats: bool
+) -> dict[str, str]:
+    """What Ray and its driver have in common. Ray's default temp dir becomes `temp_dir_in(root)`."""
+    private = {name: value for name, value in environ.items() if name not in _FOREIGN}
+    private["RAY_TMPDIR"] = str(root)
+    private["RAY_USAGE_STATS_ENABLED"] = environ.get("RAY_USAGE_STATS_ENABLED") or str(int(usage_stats))
+    if environ.get("RAY_AUTH_MODE", "").lower() != "disabled":
+        private["RAY_AUTH_MODE"] = "token"
+        private["RAY_AUTH_TOKEN_PATH"] = str(token_file)
+    return private
+
+
+def head_environment(private: Mapping[str, str], ports: Mapping[str, int]) -> dict[str, str]:
+    return {**private, **{name: str(port) for name, port in ports.items() if name in PORT_VARIABLES}}
+
+
+def driver_environment(
+    private: Mapping[str, str], *, address: str, shim_dir: Path, options_given: Iterable[str]
+) -> dict[str, str]:
+    """`shim_dir` holds a copy of SHIM_SOURCE named sitecustomize.py, which reads the RAYKEEPER_ values."""
+    return {
+        # Output that waits in a buffer is lost with the machine.
+        "PYTHONUNBUFFERED": "1",
+        **private,
+        "RAY_ADDRESS": address,
+        # An empty entry would put the working directory on the path.
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(shim_dir), private.get("PYTHONPATH")))),
+        "RAYKEEPER_RUN_ADDRESS": address,
+        "RAYKEEPER_RUN_OPTIONS": " ".join(options_given),
+    }

@@ -1,0 +1,32 @@
+"""Finding the user's Ray without importing it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+from raykeeper.errors import RaykeeperError
+
+
+def find_ray(driver: Path | None = None) -> Path:
+    """The `ray` program to start a cluster with.
+
+    A driver can join only a cluster of its own Ray and Python versions, so the Ray installed
+    beside the driver's program beats the one on PATH, which beats the one beside raykeeper.
+    """
+    directories = [*os.get_exec_path(), sysconfig.get_path("scripts")]
+    if driver is not None and _is_in_python_environment(driver):
+        directories.insert(0, str(driver.parent))
+    found = shutil.which("ray", path=os.pathsep.join(directories))
+    if found is None:
+        raise RaykeeperError(
+            "Ray is not installed: there is no `ray` program on PATH or beside raykeeper. "
+            "Activate the environment that has it, or run `pip install 'ray[default]'`."
+        )
+    return Path(found).absolute()
+
+
+def _is_in_python_environment(program: Path) -> bool:
+    return program.name.startswith("python") or (program.parent.parent / "pyvenv.cfg").exists()

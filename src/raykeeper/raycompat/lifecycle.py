@@ -1,0 +1,78 @@
+"""What `ray start` needs, leaves and prints, and how a node is stopped."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from raykeeper.host.processes import Process, terminate
+
+# A socket's path is limited to 107 bytes. This is the longest that Ray makes below its temp dir.
+MAX_TEMP_DIR_BYTES = 107 - len("/session_2026-01-01_00-00-00_000000_4194304/sockets/dash_TaskEventsHead")
+
+# The daemons that flush their logs on SIGTERM, with the seconds that each may take. The raylet goes
+# first: it stops the workers, and needs the GCS to record that its end was expected.
+_STOP_ORDER = (("raylet", 3.0), ("gcs_server", 2.0))
+
+_ADDRESS_FILE = "ray_current_cluster"
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_LOG_PREFIX = re.compile(r"^\d{4}-\d\d-\d\d [\d:,]+\s+(?P<level>[A-Z]+) \S+ -- ")
+_TRACEBACK = "Traceback (most recent call last):"
+_CHATTER = ("Usage stats collection", "Local node IP", "Usage: ray start", "Try 'ray start")
+
+
+def temp_dir_in(root: Path) -> Path:
+    """Ray's temp dir when RAY_TMPDIR is `root`. Ray opens it to all users, but leaves `root` alone."""
+    return root / "ray"
+
+
+def session_dirs(temp_dir: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(path for path in temp_dir.glob("session_*") if not path.is_symlink())
+
+
+def started_address(temp_dir: Path) -> str | None:
+    """The GCS address, which `ray start` writes as its last step."""
+    try:
+        return (temp_dir / _ADDRESS_FILE).read_text().strip() or None
+    except OSError:
+        return None
+
+
+def forget_address(temp_dir: Path) -> None:
+    (temp_dir / _ADDRESS_FILE).unlink(missing_ok=True)
+
+
+def stop_gracefully(processes: Collection[Process]) -> None:
+    """Let a node's daemons write their last lines. The caller then kills whatever is left.
+
+    Ray's Python daemons flush each line, so they lose nothing, and its agents would linger for a minute.
+    """
+    for name, seconds in _STOP_ORDER:
+        terminate([process for process in processes if process.name == name], seconds)
+
+
+def start_warnings(output: str) -> list[str]:
+    """What a `ray start` that succeeded had to complain about, such as a dashboard that did not."""
+    matches = map(_LOG_PREFIX.match, _COLOUR.sub("", output).splitlines())
+    return [
+        match.string[match.end() :].strip()
+        for match in matches
+        if match and match["level"] in ("WARNING", "ERROR")
+    ]
+
+
+def start_error(output: str, limit: int = 15) -> str:
+    """Ray's own words for why `ray start` failed, without its stack frames and greetings."""
+    lines: list[str] = []
+    in_frames = False
+    for line in _COLOUR.sub("", output).splitlines():
+        line = _LOG_PREFIX.sub("", line).rstrip()
+        if line == _TRACEBACK:
+            # Of chained exceptions, the last is the one that ended the program.
+            lines, in_frames = [], True
+        elif line and not (in_frames and line.startswith(" ")) and not line.startswith(_CHATTER):
+            lines.append(line)
+            in_frames = False
+    return "\n".join(lines[:limit] if _TRACEBACK in output else lines[-limit:])

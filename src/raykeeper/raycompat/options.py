@@ -1,0 +1,90 @@
+"""The options of `ray start`, as far as we must understand them. The rest pass through unread."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from raykeeper.errors import UsageError
+
+# Services whose default port is fixed, or is guessed by Ray without holding it. The node manager
+# and the object manager are not here because they let the kernel choose.
+PORT_OPTIONS = (
+    "--port",
+    "--dashboard-port",
+    "--ray-client-server-port",
+    "--dashboard-agent-listen-port",
+    "--dashboard-agent-grpc-port",
+    "--runtime-env-agent-port",
+    "--metrics-export-port",
+)
+PORT_VARIABLES = ("AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT")
+
+_WORKER_PORT_OPTIONS = ("--min-worker-port", "--max-worker-port", "--worker-port-list")
+_DEFAULT_WORKER_PORTS = (10002, 19999)
+_LAST_PORT = 65535
+
+_NOT_FOR_A_PRIVATE_CLUSTER = {
+    "--address": "it starts a cluster of its own. To record an existing one, use `raykeeper collect`",
+    "--block": "the cluster lives exactly as long as the command. Leave the option out",
+    "--no-redirect-output": "Ray would write no log files to record. Leave the option out",
+}
+
+
+@dataclass(frozen=True)
+class StartOptions:
+    """What the user wrote for `ray start`."""
+
+    words: tuple[str, ...] = ()
+
+    def given(self) -> dict[str, str]:
+        """Each long option with its value, which is empty for a flag. As in Ray, the last one wins."""
+        options = {}
+        for word, following in zip(self.words, (*self.words[1:], ""), strict=False):
+            if word.startswith("--"):
+                name, equals, value = word.partition("=")
+                options[name] = value if equals or following.startswith("--") else following
+        return options
+
+
+def private_head_options(words: Sequence[str]) -> StartOptions:
+    """Accept the user's options for a cluster that serves one command, or say why not."""
+    options = StartOptions(tuple(words))
+    if words and not words[0].startswith("-"):
+        raise UsageError(f"{words[0]!r} is not an option of `ray start`. The command goes after `--`.")
+    for name in options.given():
+        if name in _NOT_FOR_A_PRIVATE_CLUSTER:
+            raise UsageError(f"`run` does not take {name}: {_NOT_FOR_A_PRIVATE_CLUSTER[name]}.")
+    return options
+
+
+def ports_to_choose(options: StartOptions, environ: Mapping[str, str]) -> list[str]:
+    """The options and environment variables for which the user has named no port."""
+    given = options.given()
+    return [
+        *(name for name in PORT_OPTIONS if name not in given),
+        *(name for name in PORT_VARIABLES if not environ.get(name)),
+    ]
+
+
+def ports_spoken_for(options: StartOptions, environ: Mapping[str, str]) -> set[int]:
+    """The ports that the user has given to Ray, which refuses to start if two services share one."""
+    given = options.given()
+    values = [value for name, value in given.items() if name.endswith(("-port", "-port-list"))]
+    values += [environ.get(name, "") for name in PORT_VARIABLES]
+    ports = {int(port) for value in values for port in value.split(",") if port.strip().isdecimal()}
+    if "--min-worker-port" in given or "--max-worker-port" in given:
+        low = given.get("--min-worker-port", str(_DEFAULT_WORKER_PORTS[0]))
+        high = given.get("--max-worker-port", str(_DEFAULT_WORKER_PORTS[1]))
+        if low.isdecimal() and high.isdecimal():
+            ports.update(range(int(low), min(int(high), _LAST_PORT) + 1))
+    return ports
+
+
+def head_arguments(options: StartOptions, temp_dir: str, ports: Mapping[str, int]) -> list[str]:
+    """The arguments of `ray` that start a head. `ports` answers `ports_to_choose`."""
+    ours = [f"{name}={port}" for name, port in ports.items() if name in PORT_OPTIONS]
+    if options.given().keys().isdisjoint(_WORKER_PORT_OPTIONS):
+        # Zero lets the kernel choose. By default every cluster on the host draws from one range.
+        ours += ["--min-worker-port=0", "--max-worker-port=0"]
+    return ["start", "--head", f"--temp-dir={temp_dir}", *ours, *options.words]

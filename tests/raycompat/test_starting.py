@@ -1,0 +1,110 @@
+"""The options and environment that we give `ray start`, and what we make of its output."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import pytest
+
+from raykeeper.errors import UsageError
+from raykeeper.raycompat.environment import (
+    driver_environment,
+    private_environment,
+    usage_stats_enabled_in_config,
+)
+from raykeeper.raycompat.lifecycle import start_error, start_warnings
+from raykeeper.raycompat.options import (
+    StartOptions,
+    head_arguments,
+    ports_spoken_for,
+    ports_to_choose,
+    private_head_options,
+)
+
+
+def options(line: str) -> StartOptions:
+    return private_head_options(line.split())
+
+
+@pytest.mark.parametrize("line", ["--address=auto", "--num-cpus 1 --block", "--no-redirect-output", "python"])
+def test_options_that_make_no_sense_are_refused(line: str) -> None:
+    with pytest.raises(UsageError):
+        options(line)
+
+
+def test_the_users_ports_win_and_are_not_chosen_again() -> None:
+    given = options("--head --port 7000 --dashboard-port=7001 --min-worker-port 19998")
+    environ = {"DASHBOARD_METRIC_PORT": "7002"}
+
+    chosen = ports_to_choose(given, environ)
+
+    assert {"--port", "--dashboard-port", "DASHBOARD_METRIC_PORT"}.isdisjoint(chosen)
+    assert {"--metrics-export-port", "AUTOSCALER_METRIC_PORT"} <= set(chosen)
+    assert ports_spoken_for(given, environ) == {7000, 7001, 7002, 19998, 19999}
+
+
+@pytest.mark.parametrize(
+    ("line", "rest"),
+    [
+        ("--num-cpus 2", "--min-worker-port=0 --max-worker-port=0 --num-cpus 2"),
+        ("--worker-port-list 7000,7001", "--worker-port-list 7000,7001"),
+    ],
+)
+def test_head_arguments(line: str, rest: str) -> None:
+    arguments = head_arguments(options(line), "/t", {"--port": 20000, "AUTOSCALER_METRIC_PORT": 20001})
+    assert " ".join(arguments) == f"start --head --temp-dir=/t --port=20000 {rest}"
+
+
+@pytest.mark.parametrize(
+    ("environ", "in_config", "name", "value"),
+    [
+        ({}, False, "RAY_USAGE_STATS_ENABLED", "0"),
+        ({}, True, "RAY_USAGE_STATS_ENABLED", "1"),
+        ({"RAY_USAGE_STATS_ENABLED": "1"}, False, "RAY_USAGE_STATS_ENABLED", "1"),
+        ({"RAY_USAGE_STATS_ENABLED": "0"}, True, "RAY_USAGE_STATS_ENABLED", "0"),
+        ({}, False, "RAY_AUTH_MODE", "token"),
+        ({"RAY_AUTH_MODE": "disabled"}, False, "RAY_AUTH_MODE", "disabled"),
+        ({"RAY_AUTH_TOKEN": "theirs"}, False, "RAY_AUTH_TOKEN", None),
+        ({"RAY_AUTH_TOKEN_PATH": "/theirs"}, False, "RAY_AUTH_TOKEN_PATH", "/r/token"),
+        ({}, False, "PYTHONPATH", "/r/shim"),
+        ({"PYTHONPATH": "/a:/b"}, False, "PYTHONPATH", "/r/shim:/a:/b"),
+        ({"PYTHONUNBUFFERED": ""}, False, "PYTHONUNBUFFERED", ""),
+    ],
+)
+def test_driver_environment(environ: dict[str, str], in_config: bool, name: str, value: str | None) -> None:
+    private = private_environment(
+        environ, root=Path("/r"), token_file=Path("/r/token"), usage_stats=in_config
+    )
+    driver = driver_environment(private, address="h:1", shim_dir=Path("/r/shim"), options_given=())
+    assert driver.get(name) == value
+
+
+@pytest.mark.parametrize(("text", "enabled"), [('{"usage_stats": true}', True), ("[]", False), ("{", False)])
+def test_usage_stats_config(tmp_path: Path, text: str, enabled: bool) -> None:
+    (tmp_path / "config").write_text(text)
+    assert usage_stats_enabled_in_config({"RAY_USAGE_STATS_CONFIG_PATH": str(tmp_path / "config")}) is enabled
+
+
+def test_the_error_is_the_last_exception_without_frames() -> None:
+    output = """Traceback (most recent call last):
+  File "a.py", line 1, in f
+KeyError: 1
+
+During handling of the above exception, another exception occurred:
+
+Traceback (most recent call last):
+  File "a.py", line 2, in g
+    raise RuntimeError(
+RuntimeError: Failed to start GCS.
+ Last lines of its log
+2026-01-01 10:00:00,000\tINFO scripts.py:1 -- \x1b[37mLocal node IP\x1b[39m: 127.0.0.1
+"""
+    assert start_error(output) == "RuntimeError: Failed to start GCS.\n Last lines of its log"
+
+
+def test_only_complaints_are_repeated_after_a_start() -> None:
+    output = (
+        "2026-01-01 10:00:00,000\tINFO scripts.py:1 -- Ray runtime started.\n"
+        "2026-01-01 10:00:00,000\tERROR services.py:2 -- Failed to start the dashboard \n"
+    )
+    assert start_warnings(output) == ["Failed to start the dashboard"]
