@@ -1,0 +1,68 @@
+"""raykeeper run: a private, recorded Ray cluster for one command."""
+
+from __future__ import annotations
+
+import click
+
+from raykeeper.cli.options import archive_option, cluster_option, flush_interval_option
+from raykeeper.cli.terminal import say
+
+_ARGV = "raykeeper.run.argv"
+
+
+class SplitAtDashes(click.Command):
+    """Sets aside what follows `--`. Click would mix it with the options that it does not know."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        ctx.meta[_ARGV] = args[cut + 1 :]
+        return super().parse_args(ctx, args[:cut])
+
+
+@click.command("run", cls=SplitAtDashes, context_settings={"ignore_unknown_options": True})
+@archive_option
+@cluster_option
+@flush_interval_option
+@click.option(
+    "--temp-dir",
+    metavar="DIR",
+    help="Where to make the run's private temp dir. [default: $RAY_TMPDIR or $TMPDIR if short, else /tmp]",
+)
+@click.argument("ray_words", nargs=-1, type=click.UNPROCESSED, metavar="[RAY START OPTIONS] -- CMD...")
+@click.pass_context
+def command(
+    ctx: click.Context,
+    archive: str | None,
+    cluster: str | None,
+    flush_interval: float | None,
+    temp_dir: str | None,
+    ray_words: tuple[str, ...],
+) -> None:
+    """Run a command on a private Ray cluster, and keep its logs.
+
+    The cluster has its own ports, temp dir and auth token, and ends with CMD. Options not listed
+    here go to `ray start --head`. The exit status is CMD's.
+
+    \b
+    Examples:
+      raykeeper run -- python train.py
+      raykeeper run --num-cpus 4 --archive s3://logs/ray -- python -m pkg.train --epochs 3
+    """
+    if not ctx.meta[_ARGV]:
+        raise click.UsageError("Put the command after `--`, as in: raykeeper run -- python train.py")
+
+    from raykeeper.launch.plan import make_plan
+
+    plan = make_plan(
+        ctx.meta[_ARGV],
+        ray_words,
+        cluster=cluster,
+        archive=archive,
+        flush_interval=flush_interval,
+        temp_parent=temp_dir,
+    )
+
+    # Only now is the system known to be Linux, which this import needs.
+    from raykeeper.launch.front import exit_like, run
+
+    exit_like(run(plan, say))

@@ -1,0 +1,111 @@
+"""The front: the process that the user started, and that stands for the command in their shell.
+
+front              relays signals; cleans up if the keeper is killed
+  keeper           in its own session; cleans up if the front is killed
+    command        in the front's process group
+    guard, Ray     in a group of their own, which the guard kills if the keeper is killed
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+import traceback
+from collections.abc import Callable, Collection
+from typing import NoReturn
+
+from raykeeper.host import processes
+from raykeeper.host.processes import Process
+from raykeeper.launch.keeper import Keeper
+from raykeeper.launch.plan import Plan
+from raykeeper.launch.recording import Recording
+from raykeeper.launch.signals import PASSED_ON, RESIZING, Inbox, Witness
+from raykeeper.launch.workspace import Workspace, create_workspace
+
+_WATCHED = (*PASSED_ON, *RESIZING, signal.SIGCHLD)
+
+
+def run(plan: Plan, say: Callable[[str], None]) -> int:
+    """Carry the plan out, and return the status for `exit_like`. The process must have no threads."""
+    _fill_standard_descriptors()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, there is no exit status to wait for.
+    signal_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
+    # A shell that execs us hands over its children, such as the `tee` in `> >(tee log)`.
+    inherited = processes.descendants()
+    processes.adopt_orphans()
+    workspace = create_workspace(plan.temp_parent, os.environ)
+    inbox, notices = os.pipe()
+    report, reporter = os.pipe()
+    try:
+        keeper = os.fork()
+    except OSError:
+        workspace.remove()
+        raise
+    if keeper == 0:
+        try:
+            os.close(notices)
+            status = Keeper(plan, workspace, Inbox(inbox), signal_mask, say).run()
+            with contextlib.suppress(BrokenPipeError):
+                os.write(reporter, str(status).encode())
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.close(inbox)
+    _relay_signals(keeper, notices)
+    os.set_blocking(report, False)
+    try:
+        return int(os.read(report, 16))
+    except BlockingIOError:
+        _clean_up_for_keeper(plan, workspace, inherited, say)
+        return 1
+
+
+def exit_like(status: int) -> NoReturn:
+    """End as the command did. A shell stops its script on Ctrl-C only if its child died of the signal."""
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the command's core file.
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)
+        status = 128 - status  # PID 1 cannot kill itself.
+    raise SystemExit(status)
+
+
+def _relay_signals(keeper: int, notices: int) -> None:
+    """Return when the keeper has ended."""
+    with contextlib.closing(Witness()) as witness:
+        while True:
+            info = signal.sigwaitinfo(_WATCHED)
+            if info.si_signo != signal.SIGCHLD:
+                with contextlib.suppress(BrokenPipeError):
+                    os.write(notices, witness.notice_of(info).encode())
+                continue
+            ended = processes.reap()
+            for pid in ended:
+                witness.forget(pid)
+            if keeper in ended:
+                return
+
+
+def _clean_up_for_keeper(
+    plan: Plan, workspace: Workspace, inherited: Collection[Process], say: Callable[[str], None]
+) -> None:
+    processes.kill_descendants(spare=inherited)
+    say("The process that kept Ray and the command has died, so both were stopped.")
+    if not workspace.root.exists():
+        return
+    recording = Recording(plan, workspace, say)
+    recording.describe(ended="raykeeper's keeper process died")
+    if farewell := recording.finish(lambda: signal.sigtimedwait([signal.SIGINT], 0) is not None):
+        say(farewell)
+
+
+def _fill_standard_descriptors() -> None:
+    """If the user closed one of 0, 1 and 2, a pipe of ours would take its number."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)

@@ -1,0 +1,82 @@
+"""Archives a workspace while its run lasts, then removes what is safe to remove."""
+
+from __future__ import annotations
+
+import shlex
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from raykeeper.archive.location import open_store
+from raykeeper.collect.collector import Collector, Settings
+from raykeeper.launch.command import program_name
+from raykeeper.launch.plan import Plan
+from raykeeper.launch.workspace import Workspace
+from raykeeper.raycompat.lifecycle import session_dirs
+
+_DRAIN_SECONDS = 20
+_QUIET_SECONDS = 3
+
+
+class Recording:
+    def __init__(self, plan: Plan, workspace: Workspace, say: Callable[[str], None]) -> None:
+        self._cluster = plan.cluster
+        self._workspace = workspace
+        self._say = say
+        store = open_store(plan.archive)
+        self._archive = None if store.is_default else store.location
+        settings = Settings(
+            cluster=plan.cluster,
+            temp_dirs=(workspace.temp_dir,),
+            flush_interval=plan.flush_interval,
+            find_processes=False,
+        )
+        self._collector = Collector(store, settings, say=say)
+        self._collector.describe(command=program_name(plan.command.argv))
+        self._stop = threading.Event()
+        self._result: tuple[Sequence[str], Sequence[Path]] | None = None
+        self._thread = threading.Thread(target=self._collect, name="collector", daemon=True)
+        self._thread.start()
+
+    def describe(self, **facts: str) -> None:
+        self._collector.describe(**facts)
+
+    def finish(self, interrupted: Callable[[], bool]) -> str | None:
+        """Drain, remove the workspace, and return what to tell the user. Nothing may still write there.
+
+        `interrupted` says whether the user has pressed Ctrl-C since it was last asked.
+        """
+        self._stop.set()
+        self._thread.join(_QUIET_SECONDS)
+        if self._thread.is_alive():
+            interrupted()  # Presses so far were meant for the command.
+            self._say("Still saving the logs. Ctrl-C leaves them on this host instead.")
+            while self._thread.is_alive() and not interrupted():
+                self._thread.join(0.1)
+        # Without the collector's word for it, nothing counts as saved.
+        runs, unsaved = self._result or ((), session_dirs(self._workspace.temp_dir))
+        self._workspace.remove(keep_logs_of=unsaved)
+        if unsaved:
+            return how_to_import(self._workspace.root, self._workspace.temp_dir, self._cluster, self._archive)
+        return how_to_read(max(runs), self._archive) if runs else None
+
+    def _collect(self) -> None:
+        try:
+            outcome = self._collector.run(self._stop, drain_seconds=_DRAIN_SECONDS)
+        except Exception as error:
+            self._say(f"Recording stopped: {error!r}. The command runs on, and its logs stay on this host.")
+        else:
+            self._result = outcome.runs, outcome.unsaved
+
+
+def how_to_read(run: str, archive: str | None) -> str:
+    return f"Read the logs with: {_command_line(['logs', run], archive)}"
+
+
+def how_to_import(root: Path, temp_dir: Path, cluster: str, archive: str | None) -> str:
+    command = _command_line(["import", str(temp_dir), "--cluster", cluster], archive)
+    return f"Some logs are not in the archive, so {root} stays until you remove it. Save them with: {command}"
+
+
+def _command_line(words: list[str], archive: str | None) -> str:
+    return shlex.join(["raykeeper", *words, *(["--archive", archive] if archive else [])])
