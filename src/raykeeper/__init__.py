@@ -1,1 +1,53 @@
-"""The flight recorder and watchman for Ray clusters."""
+"""The flight recorder and watchman for Ray clusters. See docs/python.md."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from raykeeper.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from raykeeper.errors import DamageError, RaykeeperError, RefError, StoreError
+    from raykeeper.history.archive import Archive, open_archive
+    from raykeeper.history.exporting import Exported, export
+    from raykeeper.history.following import follow
+    from raykeeper.history.logfile import LogFile
+    from raykeeper.history.model import Gap, Node, Run
+    from raykeeper.history.selection import Selection
+
+__all__ = [
+    "Archive",
+    "DamageError",
+    "Exported",
+    "Gap",
+    "LogFile",
+    "Node",
+    "RaykeeperError",
+    "RefError",
+    "Run",
+    "Selection",
+    "StoreError",
+    "__version__",
+    "export",
+    "follow",
+    "open_archive",
+]
+
+# Imported on first use, so that the command line starts quickly.
+_MODULES = {
+    "errors": ("DamageError", "RaykeeperError", "RefError", "StoreError"),
+    "history.archive": ("Archive", "open_archive"),
+    "history.exporting": ("Exported", "export"),
+    "history.following": ("follow",),
+    "history.logfile": ("LogFile",),
+    "history.model": ("Gap", "Node", "Run"),
+    "history.selection": ("Selection",),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"raykeeper.{module}"), name)
+    raise AttributeError(f"module 'raykeeper' has no attribute {name!r}")

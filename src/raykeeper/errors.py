@@ -31,3 +31,7 @@ class DamageError(RaykeeperError):
 
 class RefError(RaykeeperError):
     """A REF matches nothing in the archive, or more than one thing."""
+
+    def __init__(self, message: str, candidates: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.candidates = candidates

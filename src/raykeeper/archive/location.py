@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 from pathlib import Path
 from urllib.parse import unquote
 
 from raykeeper.archive.directory import DirectoryStore
 from raykeeper.archive.keys import FORMAT, MARKER, PROBES, new_id, unknown_format
 from raykeeper.archive.store import Store
-from raykeeper.errors import DamageError, MissingObjectError, UsageError
+from raykeeper.errors import (
+    DamageError,
+    MissingObjectError,
+    RaykeeperError,
+    StoreError,
+    StoreRefusedError,
+    UsageError,
+)
 
 _BUCKET_SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
+_CHECK_PATIENCE = 5.0
 
 
 def open_store(location: str | os.PathLike[str] | None = None) -> Store:
@@ -68,3 +77,22 @@ def check_writable(store: Store) -> None:
     store.put(probe, b"")
     store.entries(PROBES)
     store.delete([probe])
+
+
+def refuse_unwritable(store: Store) -> None:
+    """Raise what only a person can mend. A store that is merely down or slow is left to the retries."""
+    refusals: list[RaykeeperError] = []
+
+    def check() -> None:
+        try:
+            check_writable(store)
+        except (StoreRefusedError, DamageError) as error:
+            refusals.append(error)
+        except StoreError:
+            pass
+
+    checking = threading.Thread(target=check, daemon=True)
+    checking.start()
+    checking.join(_CHECK_PATIENCE)
+    if refusals:
+        raise refusals[0]

@@ -69,15 +69,23 @@ class Follower:
     def take(self, descriptor: int, builder: SegmentBuilder, now: float) -> bool:
         """Add the file's news to a segment while there is room, and say whether that was all of it."""
         file, before = self.file, self.stream
-        size = file.size
+        size, shrank_to, file.shrank_to = file.size, file.shrank_to, None
+        if size < before.seen and shrank_to is None:
+            shrank_to = size
+        truncated = shrank_to is not None and shrank_to < before.size
+        if shrank_to is not None and not truncated and not before.snapshot:
+            builder.gaps.append(Gap("truncated", "It was truncated before it had been read.", before.path))
         while True:
             stream = self.stream
             wanted = 0 if is_full(builder) else min(MAX_FRAME, max(0, size - stream.size))
             data = os.pread(descriptor, wanted, stream.size) if wanted else b""
             # Check after reading: a truncation at any time before now then shows.
             head, tail = _ends(descriptor, stream.size)
-            if fingerprint_of(head, tail) != stream.fingerprint or len(tail) < _window(stream.size):
-                size = os.fstat(descriptor).st_size
+            short = len(tail) < _window(stream.size)
+            if truncated or short or fingerprint_of(head, tail) != stream.fingerprint:
+                status = os.fstat(descriptor)
+                size = file.size = status.st_size
+                file.modified_ns, truncated = status.st_mtime_ns, False
                 if stream.snapshot and size == 0:
                     return True  # Caught between the truncation and the write.
                 self._start_over(builder, now)

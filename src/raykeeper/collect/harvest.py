@@ -22,7 +22,7 @@ _MOST_PINNED = 1 << 30
 # Seconds between looks at every file, for each file there is. inotify misses other hosts' writes.
 _SWEEP_WATCHED, _SWEEP_POLLED = 2e-3, 5e-4
 _RECENT = 120.0
-_ROTATED_AWAY = "Rotation may have deleted parts of it before they were read."
+ROTATED_AWAY = "Rotation may have deleted parts of it before they were read."
 
 
 class Harvest:
@@ -102,7 +102,7 @@ class Harvest:
                 continued.add(name)
         for name, follower in oldest.items():
             if name not in continued and self._may_lack_its_start(follower, known=name in past.streams):
-                self._declare("missed", _ROTATED_AWAY, unescape_path(name))
+                self._declare("missed", ROTATED_AWAY, unescape_path(name))
         for stream in (stream for streams in unclaimed.values() for stream in streams):
             self._retired.append(stream)
             if not stream.gone and not stream.snapshot and stream.inode:

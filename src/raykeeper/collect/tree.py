@@ -34,6 +34,7 @@ class LogFile:
     descriptor: int | None = None
     size: int = -1
     modified_ns: int = 0
+    shrank_to: int | None = None  # The least that it has held since it was last read.
     gone: bool = False  # It has left `path`, and has not turned up under another.
 
 
@@ -165,6 +166,8 @@ class LogTree:
 
     def _note(self, file: LogFile, status: os.stat_result | None) -> None:
         if status and (status.st_size != file.size or status.st_mtime_ns != file.modified_ns):
+            if status.st_size < file.size and (file.shrank_to is None or status.st_size < file.shrank_to):
+                file.shrank_to = status.st_size
             file.size, file.modified_ns = status.st_size, status.st_mtime_ns
             self._changes.touched.add(file)
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 
-from raykeeper.raycompat.layout import parse_log_name
+from raykeeper.raycompat.layout import COMMAND_ERR, COMMAND_OUT, parse_log_name
 
 _ID = rb"[0-9a-f]{40,56}"
 _TIME = rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}"
@@ -31,6 +34,7 @@ _PATTERNS_BY_KIND = {
 }
 _COMPILED = {kind: [re.compile(p) for p in patterns] for kind, patterns in _PATTERNS_BY_KIND.items()}
 _IDS = ("node", "worker", "job", "submission")
+_CONNECT_TO_START = 2.0
 
 
 def describe_log(name: str, head: bytes) -> tuple[dict[str, str], dict[str, str]]:
@@ -68,3 +72,32 @@ def nodes_in(logs: Iterable[tuple[str, Mapping[str, str]]]) -> list[dict[str, st
             node["role"] = "head" if name.life in head_lives else "worker"
             node.update(heads.get(name.life, {}))
     return list(nodes.values())
+
+
+def link_drivers(logs: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    """The job id of each driver's output in one directory, where that is beyond doubt.
+
+    No log states it. But a driver prints "Connected" just before its core log begins.
+    """
+    connected = {
+        name: _seconds(labels["connected"]) for name, labels in logs.items() if "connected" in labels
+    }
+    started = {labels["job"]: _seconds(labels["started"]) for labels in logs.values() if "started" in labels}
+    pairs = [
+        (name, job)
+        for name, said in connected.items()
+        for job, began in started.items()
+        if 0 <= began - said <= _CONNECT_TO_START
+    ]
+    names, jobs = Counter(name for name, _ in pairs), Counter(job for _, job in pairs)
+    linked = {name: job for name, job in pairs if names[name] == jobs[job] == 1}
+    if COMMAND_ERR in linked and COMMAND_OUT in logs:
+        linked[COMMAND_OUT] = linked[COMMAND_ERR]
+    return linked
+
+
+def _seconds(stamp: str) -> float:
+    try:
+        return datetime.fromisoformat(stamp.replace(",", ".")).timestamp()
+    except ValueError:
+        return math.nan

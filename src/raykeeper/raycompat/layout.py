@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,8 @@ RAY_START_LOG = "raykeeper-ray-start.log"
 SELF_RECORDED_MARKER = ".raykeeper-recorded"
 
 SESSION_NAME = re.compile(r"session_(\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d_\d{1,6})_\d{1,10}")
+# Logs whose first lines hold the path of their session.
+LOGS_THAT_NAME_THE_SESSION = ("raylet.out", "dashboard_agent.log", "dashboard.log", "monitor.log")
 # A live raylet rewrites debug_state.txt every 10 s.
 QUIET_MEANS_ENDED = 90.0
 _DEFAULT_BACKUP_COUNT = 5
@@ -32,6 +35,7 @@ _CORE_LOG = re.compile(r"\w+-core-(worker|driver)-([0-9a-f]{40,56})_(\d+)\.log")
 _SUBMISSION = re.compile(r"(job-driver-|jobs/supervisor-)(.+)\.log", re.DOTALL)
 _RUNTIME_ENV_SETUP = re.compile(r"runtime_env_setup-([0-9a-f]{8})\.log")
 _DAEMON = re.compile(r"(raylet|gcs_server)(?:\.(\d+))?\.(?:out|err)")
+_OTHER_OWN_LOGS = ("dashboard_agent.log", "log_monitor.log", RAY_START_LOG)
 NO_JOB = "ffffffff"
 
 
@@ -56,6 +60,10 @@ def new_session_name() -> str:
 
 def is_session_name(name: str) -> bool:
     return name.startswith("session_") and name != "session_latest"
+
+
+def looks_like_log_dir(names: Iterable[str]) -> bool:
+    return any(parse_log_name(logical_name(name)[0]).kind or name in _OTHER_OWN_LOGS for name in names)
 
 
 def logical_name(path: str) -> tuple[str, int]:

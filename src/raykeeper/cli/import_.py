@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from raykeeper.cli.options import archive_option, cluster_option, json_option
+from raykeeper.cli.reports import counted, note_gaps, print_json, size_text
+from raykeeper.cli.terminal import one_line, say
+from raykeeper.errors import RaykeeperError, StoreError
+
+
+@click.command("import", short_help="Take existing log directories and tarballs into the archive.")
+@click.argument(
+    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path)
+)
+@cluster_option
+@archive_option
+@json_option
+def command(paths: tuple[Path, ...], cluster: str | None, archive: str | None, as_json: bool) -> None:
+    """Take in a Ray temp dir, a session dir, a bare logs/, a tree of several nodes, or tar or zip files.
+
+    Only what the archive lacks is stored, so twice is the same as once.
+
+    \b
+    Example:
+      raykeeper import /tmp/ray worker-3.tar.gz --cluster training
+    """
+    from raykeeper.archive.keys import check_cluster_name
+    from raykeeper.archive.location import check_writable, open_store
+    from raykeeper.collect.importing import import_log_dir
+    from raykeeper.collect.sources import find_sources
+    from raykeeper.history.model import Gap
+
+    cluster = check_cluster_name(cluster or "default")
+    store = open_store(archive)
+    check_writable(store)
+    problems: list[str] = []
+    records: list[dict[str, object]] = []
+
+    def complain(problem: str) -> None:
+        problems.append(problem)
+        say(one_line(problem))
+
+    for path in paths:
+        before = len(records), len(problems)
+        for source in find_sources(path, complain):
+            try:
+                done = import_log_dir(store, cluster, source.log_dir)
+            except StoreError:
+                raise
+            except (RaykeeperError, OSError) as error:
+                complain(f"{source.shown_as}: {error}")
+                continue
+            gaps = [Gap(gap.reason, gap.detail, file=gap.path) for gap in done.gaps]
+            records.append(
+                {"id": done.run, **vars(done), "gaps": list(map(vars, gaps)), "source": source.shown_as}
+            )
+            news = f"{size_text(done.new_bytes)} new" if done.new_bytes else "nothing new"
+            say(f"{one_line(source.shown_as)}: {counted(done.files, 'file')}, {news}, in run {done.run}.")
+            note_gaps(gaps)
+        if before == (len(records), len(problems)):
+            complain(
+                f"No Ray logs in {path}. Give a Ray temp dir, a session dir, its logs/, or a tar or zip."
+            )
+    if as_json:
+        print_json(records)
+    if problems:
+        raise click.exceptions.Exit(1)

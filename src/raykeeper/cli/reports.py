@@ -1,0 +1,61 @@
+"""Tables, JSON and notes: how commands show their results."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Sequence
+from datetime import datetime
+
+from raykeeper.cli.terminal import one_line, say
+from raykeeper.errors import DamageError
+
+_MOST_NOTES = 10
+
+
+def print_json(value: object) -> None:
+    json.dump(value, sys.stdout, indent=2, default=str)
+    sys.stdout.write("\n")
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Nothing is cut or wrapped, so that ids can be copied and lines can be searched."""
+    cells = [list(header), *([one_line("-" if cell is None else str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        sys.stdout.buffer.write(line.rstrip().encode(sys.stdout.encoding, "backslashreplace") + b"\n")
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.1f} {unit}" if size < 10 and unit != "B" else f"{size:.0f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def time_text(seconds: float) -> str:
+    try:
+        return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}" if seconds else "-"
+    except (ValueError, OverflowError, OSError):
+        return "-"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def note_gaps(gaps: Sequence[object]) -> None:
+    for gap in gaps[:_MOST_NOTES]:
+        say(f"Gap: {one_line(str(gap))}")
+    if len(gaps) > _MOST_NOTES:
+        say(f"{len(gaps) - _MOST_NOTES} more gaps. `raykeeper ls gaps` lists them all.")
+
+
+def fail_on_damage(problems: Sequence[str]) -> None:
+    if problems:
+        lines = list(dict.fromkeys(line for problem in problems for line in problem.splitlines()))
+        more = [f"And {len(lines) - _MOST_NOTES} more."] if len(lines) > _MOST_NOTES else []
+        advice = "All that is intact was read. Restore the objects named from a backup, if you have one."
+        raise DamageError("\n".join(["The archive is damaged.", *lines[:_MOST_NOTES], *more, advice]))

@@ -1,0 +1,210 @@
+"""Takes an existing log directory into the archive. Only what the archive lacks is stored."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from raykeeper.archive.catalog import is_pruned, read_summaries, summarise
+from raykeeper.archive.generations import Generation
+from raykeeper.archive.keys import RunKey, cluster_name_from
+from raykeeper.archive.reader import Reader
+from raykeeper.archive.records import (
+    FILE_CHANNEL,
+    FINGERPRINT_WINDOW,
+    IMPORTED,
+    Gap,
+    Life,
+    Seal,
+    Stream,
+    escape_path,
+)
+from raykeeper.archive.segment import SegmentBuilder
+from raykeeper.archive.store import Store
+from raykeeper.archive.writer import Writer
+from raykeeper.collect.follower import Follower
+from raykeeper.collect.harvest import ROTATED_AWAY
+from raykeeper.collect.recorder import site_id
+from raykeeper.collect.resuming import file_fingerprint, resume_point
+from raykeeper.collect.roster import Roster
+from raykeeper.collect.tree import Descriptors, LogFile, LogTree
+from raykeeper.collect.watching import Watcher
+from raykeeper.errors import RaykeeperError
+from raykeeper.raycompat.labels import describe_log
+from raykeeper.raycompat.layout import (
+    LOGS_THAT_NAME_THE_SESSION,
+    SESSION_NAME,
+    is_session_name,
+    logical_name,
+    lost_its_start,
+)
+from raykeeper.version import VERSION
+
+_OPEN_AT_ONCE = 128
+
+
+@dataclass(frozen=True)
+class Imported:
+    cluster: str
+    run: str
+    nodes: tuple[str, ...]
+    files: int
+    new_bytes: int
+    gaps: tuple[Gap, ...]
+
+
+def import_log_dir(store: Store, cluster: str, log_dir: Path) -> Imported:
+    with contextlib.closing(LogTree(log_dir, Watcher(enabled=False), Descriptors(_OPEN_AT_ONCE))) as tree:
+        skipped = tree.look_at_all().skipped
+        files = sorted(tree.files.values(), key=lambda file: (-logical_name(file.path)[1], file.path))
+        node_ids = _node_ids(tree, files)
+        own_site = site_id(node_ids[0]) if node_ids else _site_from_content(tree, files)
+        run = RunKey(cluster, _run_name(tree, own_site))
+        if is_pruned(store, run):
+            raise RaykeeperError(
+                f"{run.run} was pruned from cluster {cluster}. Import it with another --cluster."
+            )
+        sites = _known_sites(store, run, node_ids, site_id(socket.gethostname(), tree.inode)) or [own_site]
+        job = _Import(tree, Reader(store, run, sites), Writer(store, run, sites[0]))
+        for path, reason in skipped.items():
+            job.declare("skipped", reason, path)
+        for file in files:
+            job.take(file)
+        job.seal()
+        return Imported(cluster, run.run, tuple(node_ids), len(files), job.new_bytes, tuple(job.gaps))
+
+
+def _head(tree: LogTree, file: LogFile) -> bytes:
+    descriptor = tree.descriptor_of(file)
+    return b"" if descriptor is None else os.pread(descriptor, FINGERPRINT_WINDOW, 0)
+
+
+def _node_ids(tree: LogTree, files: Sequence[LogFile]) -> list[str]:
+    """The first raylet's node comes first, so that copies of a directory agree."""
+    by_name = sorted(files, key=lambda file: (not file.path.startswith("raylet."), len(file.path), file.path))
+    found = (describe_log(logical_name(file.path)[0], _head(tree, file))[0].get("node") for file in by_name)
+    return [node for node in dict.fromkeys(found) if node]
+
+
+def _site_from_content(tree: LogTree, files: Sequence[LogFile]) -> str:
+    """With no node id, go by what does not change as the logs grow: the names and first lines."""
+    return site_id(*(f"{file.path}\n{_head(tree, file).splitlines()[:1]}" for file in files))
+
+
+def _run_name(tree: LogTree, site: str) -> str:
+    if is_session_name(tree.root.parent.name):
+        return cluster_name_from(tree.root.parent.name)
+    for name in LOGS_THAT_NAME_THE_SESSION:
+        if name in tree.files and (
+            found := SESSION_NAME.search(_head(tree, tree.files[name]).decode("latin-1"))
+        ):
+            return found[0]
+    return f"session_unnamed_{site}"
+
+
+def _known_sites(store: Store, run: RunKey, node_ids: Sequence[str], same_directory: str) -> list[str]:
+    lives = [heard.summary.life for heard in read_summaries(store, run)]
+    return sorted(
+        {
+            life.site
+            for life in lives
+            if life.site == same_directory or any(node.get("id") in node_ids for node in life.nodes)
+        }
+    )
+
+
+class _Import:
+    def __init__(self, tree: LogTree, reader: Reader, writer: Writer) -> None:
+        self.new_bytes = 0
+        self.gaps: list[Gap] = []
+        self._tree = tree
+        self._reader = reader
+        self._writer = writer
+        self._started = time.time()
+        self._builder = SegmentBuilder()
+        self._unclaimed = {name: list(found) for name, found in reader.generations.items()}
+        self._streams = {g.longest.id: g.longest for found in reader.generations.values() for g in found}
+        self._names: set[str] = set()
+
+    def declare(self, reason: str, detail: str, path: str) -> None:
+        gap = Gap(reason, escape_path(detail), escape_path(path))
+        self.gaps.append(gap)
+        if not any((known.reason, known.path) == (reason, gap.path) for known in self._reader.gaps):
+            self._builder.gaps.append(gap)
+
+    def take(self, file: LogFile) -> None:
+        """Call with each log's oldest file first."""
+        descriptor = self._tree.descriptor_of(file)
+        if descriptor is None:
+            self.declare("removed", "It was removed during the import.", file.path)
+            return
+        file.born = time.time_ns()
+        follower = Follower.begin(file, self._writer.id)
+        follower.stream = fresh = replace(follower.stream, inode="")
+        known = self._unclaimed.get((FILE_CHANNEL, fresh.name), [])
+        name, rank = logical_name(file.path)
+        if name not in self._names and not known and lost_its_start(name, rank, _head(self._tree, file)):
+            self.declare("missed", ROTATED_AWAY, name)
+        self._names.add(name)
+        if twin := next(self._twins(known, fresh, descriptor, file.size), None):
+            known.remove(twin)
+            stream = resume_point(twin)
+            moved_on = fresh.rank > stream.rank or (fresh.path != stream.path and stream.path == stream.name)
+            if file.size < stream.size or (file.size == stream.size and not moved_on):
+                return
+            follower.resume(replace(stream, seen=min(stream.seen, file.size)))
+        elif fresh.snapshot and any(other.latest.modified >= fresh.modified for other in known):
+            return
+        while not follower.take(descriptor, self._builder, time.time()):
+            self._flush()
+        self._streams[follower.stream.id] = follower.stream
+
+    def seal(self) -> None:
+        if not self._builder and not self._writer.flushes and self._reader.lives:
+            return
+        roster = Roster()
+        roster.learn(self._streams.values())
+        now = time.time()
+        life = Life(
+            writer=self._writer.id,
+            site=self._writer.site,
+            started=self._started,
+            time=now,
+            facts={"raykeeper_version": VERSION},
+            nodes=roster.nodes,
+            seal=Seal(now, IMPORTED),
+        )
+        self._builder.lives.append(life)
+        gaps = len(self._reader.gaps) + len(self._builder.gaps)
+        self._flush()
+        self._writer.publish(summarise(life, self._streams.values(), flushes=self._writer.flushes, gaps=gaps))
+
+    def _twins(
+        self, known: Sequence[Generation], fresh: Stream, descriptor: int, size: int
+    ) -> Iterator[Generation]:
+        """The stored generations that are this file at an earlier or a later time, likeliest first."""
+        for other in sorted(known, key=lambda other: (other.size != size, other.latest.path != fresh.path)):
+            shared = min(size, other.size)
+            if not shared and size != other.size and other.latest.path != fresh.path:
+                continue
+            stored = (
+                other.longest.fingerprint
+                if shared == other.size
+                else self._reader.fingerprint_at(other, shared)
+            )
+            if stored == file_fingerprint(descriptor, shared):
+                yield other
+
+    def _flush(self) -> None:
+        self._writer.append(self._builder.finish())
+        self.new_bytes += self._builder.raw_size
+        self._builder = SegmentBuilder()
+        while self._writer.wants_merge():
+            self._writer.merge()

@@ -1,0 +1,71 @@
+"""Finds the log directories in whatever a user hands to `import`."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from raykeeper.archive.permissions import explain_denial
+from raykeeper.collect.unpacking import SUFFIXES, unpack
+from raykeeper.errors import RaykeeperError
+from raykeeper.raycompat.layout import LOGS, is_session_name, looks_like_log_dir
+
+MAX_NESTING = 3
+
+
+class Source(NamedTuple):
+    log_dir: Path  # Unpacked ones last only until the next source is asked for.
+    shown_as: str
+
+
+def find_sources(path: Path, complain: Callable[[str], None]) -> Iterator[Source]:
+    """The path itself may be a link, such as session_latest. No link below it is followed."""
+    real = Path(os.path.realpath(path))
+    if real.is_dir():
+        yield from _in_tree(real, str(path), complain, 0)
+    elif real.is_file():
+        yield from _in_file(real, str(path), complain, 0)
+    else:
+        complain(f"{path} is not a directory or a file. Give a Ray temp dir, session dir, logs/, tar or zip.")
+
+
+def _in_file(path: Path, shown_as: str, complain: Callable[[str], None], nesting: int) -> Iterator[Source]:
+    if nesting >= MAX_NESTING:
+        complain(f"{shown_as} is packed more than {MAX_NESTING} deep. Unpack it and import the directory.")
+        return
+    with tempfile.TemporaryDirectory(prefix="raykeeper-import-") as scratch:
+        target = Path(os.path.realpath(scratch), "unpacked")
+        target.mkdir()
+        try:
+            for problem in unpack(path, target, shown_as):
+                complain(problem)
+        except RaykeeperError as error:
+            complain(str(error))
+            return
+        yield from _in_tree(target, shown_as, complain, nesting + 1)
+
+
+def _in_tree(root: Path, shown_as: str, complain: Callable[[str], None], nesting: int) -> Iterator[Source]:
+    def unreadable(error: OSError) -> None:
+        if isinstance(error, PermissionError):
+            complain(explain_denial("read", Path(error.filename), "a copy"))
+        else:
+            complain(f"Cannot read {error.filename}: {error.strerror}.")
+
+    for name, folders, files in os.walk(root, onerror=unreadable):
+        folder = Path(name)
+        shown = os.path.normpath(os.path.join(shown_as, folder.relative_to(root)))
+        folders.sort()
+        if is_session_name(folder.name) and LOGS in folders:
+            folders[:] = [LOGS]
+        elif (folder.name == LOGS and is_session_name(folder.parent.name)) or looks_like_log_dir(files):
+            folders.clear()
+            yield Source(folder, shown)
+        else:
+            for file in sorted(files):
+                packed = folder / file
+                if file.endswith(SUFFIXES) and packed.is_file() and not packed.is_symlink():
+                    yield from _in_file(packed, os.path.join(shown, file), complain, nesting)

@@ -1,0 +1,118 @@
+"""One log directory of a run, opened: its logs, whose they are, and what is missing."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from datetime import datetime
+
+from raykeeper.archive.generations import Generation
+from raykeeper.archive.keys import RunKey
+from raykeeper.archive.reader import Reader
+from raykeeper.archive.records import FILE_CHANNEL, unescape_path
+from raykeeper.archive.store import Store
+from raykeeper.history.logfile import LogFile
+from raykeeper.history.model import Gap
+from raykeeper.history.overview import Place
+from raykeeper.raycompat.labels import link_drivers, nodes_in
+from raykeeper.raycompat.layout import parse_log_name
+
+
+class LogDirectory:
+    def __init__(self, store: Store, key: RunKey, place: Place) -> None:
+        self.place = place
+        self.key = key
+        promised = {one.summary.life.writer: one.summary.flushes for one in place.heard}
+        self.reader = Reader(store, key, place.sites, promised)
+        self._index()
+
+    def refresh(self, place: Place) -> None:
+        self.place = place
+        if self.reader.refresh():
+            self._index()
+
+    def gaps(self) -> list[Gap]:
+        node = self.nodes[0]["id"] if self.nodes else None
+        gaps = [
+            Gap(
+                gap.reason,
+                unescape_path(gap.detail),
+                node,
+                unescape_path(gap.path) or None,
+                gap.start,
+                gap.end,
+            )
+            for gap in self.reader.gaps
+        ]
+        state = self.place.state(time.time())
+        if state != "live":
+            explained = {gap.stream for gap in self.reader.gaps if gap.end is not None}
+            gaps += [
+                Gap("behind", "The collector never caught up with it.", log.node, path, part.size, part.seen)
+                for log in self.logs
+                for part, path in zip(log.generations, log.paths, strict=True)
+                if part.seen > part.size and explained.isdisjoint(part.stream_ids)
+            ]
+        if state == "silent":
+            last = max([self.place.last_seen, *(log.modified for log in self.logs)])
+            when = f"{datetime.fromtimestamp(last):%Y-%m-%d %H:%M:%S}"
+            gaps.append(
+                Gap("silent", f"Its collector went silent at {when}. Anything later is missing.", node)
+            )
+        return gaps
+
+    def _index(self) -> None:
+        found = {
+            unescape_path(name): generations
+            for (channel, name), generations in self.reader.generations.items()
+            if channel == FILE_CHANNEL
+        }
+        labels = {name: _labels(generations) for name, generations in found.items()}
+        _share_among_workers(labels)
+        for name, job in link_drivers(labels).items():
+            labels[name]["job"] = job
+        self.nodes = nodes_in(labels.items()) or self.place.node_records
+        host = self.place.facts.get("host", "unknown")
+        self.name = self.nodes[0]["id"] if self.nodes else f"{host}-{min(self.place.sites)[:8]}"
+        self.logs = [
+            LogFile(
+                name=name,
+                run=self.key.run,
+                cluster=self.key.cluster,
+                node=self._node_of(name, labels[name]),
+                place=self.name,
+                labels=labels[name],
+                generations=found[name],
+                reader=self.reader,
+            )
+            for name in sorted(found)
+        ]
+
+    def _node_of(self, name: str, labels: Mapping[str, str]) -> str | None:
+        if "node" in labels:
+            return labels["node"]
+        if len(self.nodes) == 1:
+            return self.nodes[0]["id"]
+        parsed = parse_log_name(name)
+        if parsed.kind == "raylet":
+            return next((node["id"] for node in self.nodes if node.get("life") == parsed.life), None)
+        return None
+
+
+def _labels(generations: list[Generation]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for generation in reversed(generations):
+        labels.update(generation.longest.labels, **generation.longest.ids)
+    return labels
+
+
+def _share_among_workers(labels: dict[str, dict[str, str]]) -> None:
+    """A worker's output knows its job, and its core log knows its node and address."""
+    by_worker: dict[str, dict[str, str]] = defaultdict(dict)
+    for known in labels.values():
+        if "worker" in known:
+            by_worker[known["worker"]].update(known)
+    for known in labels.values():
+        if "worker" in known:
+            known.update(by_worker[known["worker"]])

@@ -1,0 +1,100 @@
+"""One log, through all of its rotations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from raykeeper.archive.generations import Generation
+from raykeeper.archive.reader import Reader
+from raykeeper.archive.records import MAX_FRAME, unescape_path
+from raykeeper.errors import DamageError
+
+_FIRST_BLOCK = 64 << 10
+
+
+@dataclass(frozen=True, eq=False)
+class LogFile:
+    """`name` is relative to Ray's logs/ folder. `node` is None for a file that several nodes share."""
+
+    name: str
+    run: str
+    cluster: str
+    node: str | None
+    place: str  # Names the log directory: its first node, or its host if no node ever started.
+    labels: Mapping[str, str]  # What is known of: worker, job, submission, pid and ip.
+    generations: Sequence[Generation] = field(repr=False)
+    reader: Reader = field(repr=False)
+
+    @property
+    def id(self) -> str:
+        return f"{self.node or self.place}/{self.name}"
+
+    @property
+    def size(self) -> int:
+        return sum(generation.size for generation in self.generations)
+
+    @property
+    def modified(self) -> float:
+        return max(generation.age_order[0] for generation in self.generations)
+
+    @property
+    def paths(self) -> list[str]:
+        """Where each generation goes in Ray's tree, oldest first.
+
+        A file that Ray still had keeps its name. What Ray had deleted or truncated continues the
+        numbering of rotated files, or is marked `earlier` where that would put it out of order.
+        """
+        records = [generation.latest for generation in self.generations]
+        paths: dict[int, str] = {}
+        for number, record in reversed(list(enumerate(records))):
+            path = unescape_path(record.path)
+            if (not record.gone or number == len(records) - 1) and path not in paths.values():
+                paths[number] = path
+        oldest_kept = min(paths)
+        rank = max(records[number].rank for number in paths)
+        for number in reversed(range(len(records))):
+            if number < oldest_kept:
+                rank += 1
+                paths[number] = f"{self.name}.{rank}"
+            elif number not in paths:
+                paths[number] = f"{self.name}.earlier-{number + 1}"
+        return [paths[number] for number in range(len(records))]
+
+    def stream(self, tail: int | None = None) -> Iterator[bytes]:
+        """The log's bytes, or its last `tail` lines. All that is intact comes before any `DamageError`."""
+        problems = []
+        for generation, start in zip(self.generations, self.starts(tail), strict=True):
+            try:
+                yield from self.reader.read(generation, start)
+            except DamageError as error:
+                problems.append(str(error))
+        if problems:
+            raise DamageError("\n".join(problems))
+
+    def read(self, tail: int | None = None) -> bytes:
+        return b"".join(self.stream(tail))
+
+    def starts(self, tail: int | None) -> list[int]:
+        """Where in each generation the last `tail` lines begin."""
+        starts = [0 if tail is None else generation.size for generation in self.generations]
+        breaks_to_pass = tail or 0
+        at_the_end = True
+        for number in reversed(range(len(starts)) if tail else ()):
+            block = _FIRST_BLOCK
+            while end := starts[number]:
+                start = starts[number] = max(0, end - block)
+                block = min(2 * block, MAX_FRAME)
+                try:
+                    data = b"".join(self.reader.read(self.generations[number], start, end))
+                except DamageError:
+                    return starts  # Reading from here reports it.
+                # The newline that ends the last line starts no further one.
+                position = len(data) - 1 if at_the_end else len(data)
+                at_the_end = False
+                while (position := data.rfind(b"\n", 0, position)) >= 0:
+                    breaks_to_pass -= 1
+                    if not breaks_to_pass:
+                        starts[number] += position + 1
+                        return starts
+        return starts

@@ -1,0 +1,134 @@
+"""Runs, nodes and their states, worked out from summaries alone. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raykeeper.archive.catalog import Heard
+from raykeeper.archive.keys import RunKey
+from raykeeper.archive.records import IMPORTED, STOPPED, Summary
+from raykeeper.history.model import Node, Run, State
+
+_BEATS_TO_SILENCE = 3
+
+
+@dataclass(frozen=True)
+class Place:
+    """One log directory: every writer that recorded it, oldest news first."""
+
+    heard: tuple[Heard, ...]
+
+    @property
+    def sites(self) -> frozenset[str]:
+        return frozenset(one.summary.life.site for one in self.heard)
+
+    @property
+    def newest(self) -> Summary:
+        return self.heard[-1].summary
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return {key: value for one in self.heard for key, value in one.summary.life.facts.items()}
+
+    @property
+    def node_records(self) -> list[dict[str, str]]:
+        merged: dict[str, dict[str, str]] = {}
+        for one in self.heard:
+            for node in one.summary.life.nodes:
+                if "id" in node:
+                    merged.setdefault(node["id"], {}).update(node)
+        return list(merged.values())
+
+    @property
+    def started(self) -> float:
+        return min(min(s.first_write or s.life.started, s.life.started) for s, _ in self.heard)
+
+    @property
+    def last_seen(self) -> float:
+        """For a directory that was sealed, its last write; otherwise the last word from its collector."""
+        summary, at = self.heard[-1]
+        return (summary.last_write or at) if summary.life.seal else at
+
+    def ids(self, kind: str) -> set[str]:
+        return {value for one in self.heard for value in one.summary.ids.get(kind, ())}
+
+    def state(self, now: float) -> State:
+        last = self.heard[-1]
+        seal = last.summary.life.seal
+        beating = [
+            one
+            for one in self.heard
+            if not one.summary.life.seal and now - one.at <= _BEATS_TO_SILENCE * one.summary.life.beat
+        ]
+        if seal is None:
+            return "live" if beating else "silent"
+        # A writer that was last heard before the sealed one began was its predecessor, not its companion.
+        beside = any(one.summary.life.time > last.summary.life.started for one in beating)
+        return (
+            "live"
+            if (beating and seal.reason == IMPORTED) or (beside and seal.reason == STOPPED)
+            else "ended"
+        )
+
+
+def group_places(heard: Sequence[Heard]) -> list[Place]:
+    """Writers recorded one directory if they share a site or saw the same node."""
+    group_of: dict[str, list[Heard]] = {}
+    for one in heard:
+        group = [one]
+        joined = {id(known): known for key in _keys(one) if (known := group_of.get(key))}
+        for known in joined.values():
+            group += known
+        group_of.update((key, group) for member in group for key in _keys(member))
+    groups = {id(group): group for group in group_of.values()}.values()
+    places = [
+        Place(tuple(sorted(group, key=lambda one: (one.at, one.summary.life.time)))) for group in groups
+    ]
+    return sorted(places, key=lambda place: place.started)
+
+
+def _keys(one: Heard) -> list[str]:
+    life = one.summary.life
+    return [life.site, *(node["id"] for node in life.nodes if "id" in node)]
+
+
+def describe_nodes(key: RunKey, place: Place, now: float) -> list[Node]:
+    """In the order that they started."""
+    facts, state = place.facts, place.state(now)
+    return [
+        Node(
+            id=record["id"],
+            run=key.run,
+            cluster=key.cluster,
+            state="ended" if record.get("ended") else state,
+            role=record.get("role"),
+            host=record.get("host") or facts.get("host"),
+            ip=record.get("ip") or facts.get("ip"),
+            started=place.started,
+            last_seen=place.last_seen,
+            facts={**facts, **{k: v for k, v in record.items() if k in ("ray_version", "host", "ip")}},
+        )
+        for record in place.node_records
+    ]
+
+
+def describe_run(key: RunKey, places: Sequence[Place], now: float) -> Run:
+    """A run goes on without a node that it lost, so the directory that was heard from last decides."""
+    states = [place.state(now) for place in places]
+    nodes = [node for place in places for node in describe_nodes(key, place, now)]
+    heads = [node.facts for node in nodes if node.role == "head"]
+    last = max(places, key=lambda place: place.heard[-1].at)
+    return Run(
+        id=key.run,
+        cluster=key.cluster,
+        state="live" if "live" in states else last.state(now),
+        started=places[0].started,
+        last_seen=max(place.last_seen for place in places),
+        nodes=len(nodes),
+        silent_nodes=sum(node.state == "silent" for node in nodes),
+        files=sum(place.newest.files for place in places),
+        size=sum(place.newest.size for place in places),
+        gaps=sum(place.newest.gaps for place in places) + states.count("silent"),
+        facts=heads[-1] if heads else places[0].facts,
+    )

@@ -1,0 +1,149 @@
+"""From whatever the user has in hand to the one thing that it names."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, get_args
+
+from raykeeper.archive.catalog import ID_PREFIX
+from raykeeper.archive.keys import RunKey
+from raykeeper.errors import RefError
+from raykeeper.history.overview import Place
+from raykeeper.history.runview import RunView
+from raykeeper.history.selection import Kind, Selection
+
+LAST = "last"
+SHORTEST_PREFIX = 4
+_ID_KINDS: tuple[Kind, ...] = get_args(Kind)[1:]
+_PROCESS = re.compile(r"\[?([0-9A-Za-z.:_-]+?)\]?:(\d{1,10})")
+_MOST_SHOWN = 12
+_MOST_UNSEALED_RUNS = 5
+
+
+class _Hit(NamedTuple):
+    selection: Selection
+    exact: bool
+
+
+def runs_named(ref: str, keys: Iterable[RunKey]) -> list[RunKey]:
+    """The runs that a REF names outright: by cluster, by run, or as cluster/run."""
+    return [key for key in keys if ref in (key.cluster, key.run, f"{key.cluster}/{key.run}")]
+
+
+def resolve(ref: str, views: Sequence[RunView], location: str) -> Selection:
+    """Find anything but a name that `runs_named` knows. `views` come newest first."""
+    if ref.startswith("slurm:"):
+        hits = _slurm_job(ref.removeprefix("slurm:"), views)
+    else:
+        hits = [*_ids(ref, views), *_run_prefixes(ref, views)]
+        if not any(hit.exact for hit in hits):
+            hits += [*_processes(ref, views), *_machines(ref, views)]
+        hits = hits or _ids_not_yet_summarised(ref, views)
+    if not hits:
+        raise RefError(
+            f"Nothing in {location} matches {ref!r}. A REF is `last`, a cluster or run, a node, worker, job "
+            f"or submission id, at least {SHORTEST_PREFIX} of its first characters, or IP:PID. "
+            "`raykeeper ls` lists the runs, and --in RUN searches one of them in full."
+        )
+    return only(ref, [hit.selection for hit in hits if hit.exact] or [hit.selection for hit in hits])
+
+
+def only(ref: str, candidates: Sequence[Selection]) -> Selection:
+    distinct = list({(one.view.key, one.kind, one.id): one for one in candidates}.values())
+    if len(distinct) == 1:
+        return distinct[0]
+    lines = [f"  {one.kind:<10} {_as_arguments(one)}" for one in distinct[:_MOST_SHOWN]]
+    if len(distinct) > _MOST_SHOWN:
+        lines.append(f"  and {len(distinct) - _MOST_SHOWN} more")
+    message = "\n".join([f"{ref!r} matches {len(distinct)} things. Name one of them:", *lines])
+    raise RefError(message, tuple(map(_as_arguments, distinct)))
+
+
+def _as_arguments(selection: Selection) -> str:
+    run = "/".join(selection.view.key)
+    return run if selection.kind == "run" else f"{shlex.quote(selection.id)} --in {run}"
+
+
+def _matches(ref: str, value: str) -> bool:
+    return value == ref or (len(ref) >= SHORTEST_PREFIX and value.startswith(ref))
+
+
+def _spelling(ref: str, kind: Kind) -> str:
+    return ref if kind == "submission" else ref.lower()
+
+
+def _ids(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
+    for view in views:
+        for kind in _ID_KINDS:
+            wanted = _spelling(ref, kind)
+            cut: list[Place] = []
+            for place in view.places:
+                for value in place.ids(kind):
+                    if not _matches(wanted[:ID_PREFIX], value):
+                        continue
+                    if len(value) < ID_PREFIX:
+                        yield _Hit(Selection(kind, value, view), value == wanted)
+                    # A driver's worker id begins with its job id, and would open every run in vain.
+                    elif place not in cut and wanted not in place.ids("job"):
+                        cut.append(place)
+            yield from _ids_in(view, cut, kind, wanted)
+
+
+def _ids_in(view: RunView, places: Sequence[Place], kind: Kind, wanted: str) -> Iterator[_Hit]:
+    for directory in view.open(places):
+        for value in {log.labels.get(kind, "") for log in directory.logs}:
+            if value and _matches(wanted, value):
+                yield _Hit(Selection(kind, value, view, directory.place.sites), value == wanted)
+
+
+def _ids_not_yet_summarised(ref: str, views: Sequence[RunView]) -> list[_Hit]:
+    """Summaries trail the segments by seconds, and a machine can die within those."""
+    unsealed = [(view, [place for place in view.places if not place.newest.life.seal]) for view in views]
+    return [
+        hit
+        for view, places in [pair for pair in unsealed if pair[1]][:_MOST_UNSEALED_RUNS]
+        for kind in _ID_KINDS
+        for hit in _ids_in(view, places, kind, _spelling(ref, kind))
+    ]
+
+
+def _run_prefixes(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
+    for view in views:
+        if _matches(ref, view.key.run) or _matches(ref, view.key.run.removeprefix("session_")):
+            yield _Hit(Selection("run", view.key.run, view), False)
+
+
+def _processes(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
+    match = _PROCESS.fullmatch(ref)
+    if match is None:
+        return
+    machine, pid = match.groups()
+    for view in views:
+        for place in view.places:
+            nodes = {node.id for node in view.nodes([place]) if machine in (node.ip, node.host)}
+            for log in view.open([place])[0].logs if nodes else ():
+                if log.labels.get("pid") == pid and (log.node is None or log.node in nodes):
+                    kind: Kind = "worker" if "worker" in log.labels else "node"
+                    if kind in log.labels:
+                        yield _Hit(Selection(kind, log.labels[kind], view, place.sites), True)
+
+
+def _machines(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
+    for view in views:
+        for node in view.nodes(view.places):
+            if ref in (node.facts.get("pod"), node.host, node.ip):
+                yield _Hit(Selection("node", node.id, view), True)
+
+
+def _slurm_job(job: str, views: Sequence[RunView]) -> list[_Hit]:
+    def names(place: Place) -> tuple[str | None, str]:
+        facts = place.facts
+        return facts.get("slurm_job"), f"{facts.get('slurm_array_job')}_{facts.get('slurm_array_task')}"
+
+    return [
+        _Hit(Selection("run", view.key.run, view), True)
+        for view in views
+        if any(job in names(place) for place in view.places)
+    ]

@@ -1,0 +1,155 @@
+"""What a REF stands for: which nodes, which files, and which of those are its output."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from raykeeper.archive.catalog import ID_PREFIX
+from raykeeper.history.logdir import LogDirectory
+from raykeeper.history.logfile import LogFile
+from raykeeper.history.model import Gap, Node, Run, State
+from raykeeper.history.overview import Place
+from raykeeper.history.runview import RunView
+from raykeeper.raycompat.layout import RAY_START_LOG, logical_name, parse_log_name
+
+Kind = Literal["run", "node", "worker", "job", "submission"]
+
+# The kinds of log that `logs` prints. The first group that has any is taken.
+_OUTPUT: dict[Kind, tuple[tuple[str, ...], ...]] = {
+    "run": (("driver-output",),),
+    "node": (("raylet",),),
+    "worker": (("worker-output",), ("core-worker", "core-driver")),
+    "job": (("driver-output",), ("worker-output",), ("core-driver",)),
+    "submission": (("driver-output",), ("supervisor",)),
+}
+_FEW_PLACES = 16
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A run, or one node, worker, job or submission in it. It shows the archive as it was when found."""
+
+    kind: Kind
+    id: str
+    view: RunView = field(repr=False)
+    # Directories known to hold it although their summaries do not say so yet.
+    also_in: frozenset[str] = field(default=frozenset(), repr=False)
+
+    @property
+    def run(self) -> Run:
+        return self.view.describe()
+
+    @property
+    def state(self) -> State:
+        if self.kind in ("run", "job"):
+            return self.run.state
+        states = {place.state(time.time()) for place in self._places()}
+        return "live" if "live" in states else "silent" if "silent" in states else "ended"
+
+    def nodes(self) -> list[Node]:
+        """Newest first."""
+        nodes = self.view.nodes(self._places())[::-1]
+        if self.kind == "run":
+            return nodes
+        wanted = {self.id} if self.kind == "node" else {log.node for log in self.files()}
+        return [node for node in nodes if node.id in wanted or None in wanted]
+
+    def files(self, pattern: str | None = None) -> list[LogFile]:
+        """Every log that belongs to it, or those whose name, or last part of it, matches a glob."""
+        logs = [log for directory in self.directories() for log in directory.logs]
+        if self.kind == "node":
+            logs = [log for log in logs if log.node in (self.id, None)]
+        elif self.kind != "run":
+            logs = self._own(logs)
+        return logs if pattern is None else [hit for log in logs if (hit := _matching(log, pattern))]
+
+    def output(self, pattern: str | None = None) -> list[LogFile]:
+        """What `raykeeper logs` prints: with no pattern, the logs that a person means by its output."""
+        if pattern is not None:
+            return self.files(pattern)
+        if self.kind == "run":
+            logs = [
+                log for directory in self.view.open(self._places_with_drivers()) for log in directory.logs
+            ]
+        else:
+            logs = self.files()
+        for kinds in _OUTPUT[self.kind]:
+            if chosen := [log for log in logs if parse_log_name(log.name).kind in kinds]:
+                return sorted(chosen, key=_reading_order)
+        return [log for log in logs if log.name == RAY_START_LOG]
+
+    def gaps(self, logs: Sequence[LogFile] | None = None) -> list[Gap]:
+        """What is known to be missing: from all of it, or from the given logs."""
+        if logs is None and self.kind in ("run", "node"):
+            return [gap for directory in self.directories() for gap in directory.gaps()]
+        logs = self.files() if logs is None else logs
+        names = {(log.place, log.name) for log in logs}
+        return [
+            gap
+            for directory in self._holding(logs)
+            for gap in directory.gaps()
+            if gap.file is None or (directory.name, logical_name(gap.file)[0]) in names
+        ]
+
+    def damage(self) -> list[str]:
+        """Segments that should be there and cannot be read, in the directories opened so far."""
+        places = self.view.opened(self._places())
+        return [problem for directory in places for problem in directory.reader.damage]
+
+    def directories(self) -> list[LogDirectory]:
+        return self.view.open(self._places())
+
+    def _holding(self, logs: Sequence[LogFile]) -> list[LogDirectory]:
+        names = {log.place for log in logs}
+        return [directory for directory in self.view.opened(self._places()) if directory.name in names]
+
+    def _places(self) -> list[Place]:
+        places = self.view.places
+        if self.kind == "run" or (self.kind in ("job", "submission") and len(places) <= _FEW_PLACES):
+            return places
+        prefix = self.id[:ID_PREFIX]
+        return [place for place in places if prefix in place.ids(self.kind) or place.sites & self.also_in]
+
+    def _places_with_drivers(self) -> list[Place]:
+        places = self.view.places
+        if len(places) <= _FEW_PLACES:
+            return places
+        return [
+            place
+            for place in places
+            if place.ids("submission") or {node.get("role") for node in place.node_records} != {"worker"}
+        ]
+
+    def _own(self, logs: Sequence[LogFile]) -> list[LogFile]:
+        """A job and its submission are two names for one thing."""
+        named = [log for log in logs if log.labels.get(self.kind) == self.id]
+        if self.kind == "worker":
+            return named
+        links = {
+            (kind, log.labels[kind]) for log in named for kind in ("job", "submission") if kind in log.labels
+        }
+        return [log for log in logs if any(log.labels.get(kind) == value for kind, value in links)]
+
+
+def _matching(log: LogFile, pattern: str) -> LogFile | None:
+    """A log's own name takes all of its generations. The name of a rotated file takes that one."""
+
+    def matches(path: str) -> bool:
+        return any(name == pattern or fnmatchcase(name, pattern) for name in (path, os.path.basename(path)))
+
+    if matches(log.name):
+        return log
+    parts = [part for part, path in zip(log.generations, log.paths, strict=True) if matches(path)]
+    return dataclasses.replace(log, generations=parts) if parts else None
+
+
+def _reading_order(log: LogFile) -> tuple[float, str, bool]:
+    """Older submissions first. Of a pair, standard output comes before standard error, where crashes are."""
+    stem, _, suffix = log.name.rpartition(".")
+    return log.modified if "submission" in log.labels else 0, f"{log.place}/{stem}", suffix == "err"
