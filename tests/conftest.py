@@ -12,6 +12,8 @@ from tests.testbed.isolation import enter_private_network, use_private_environme
 from tests.testbed.minio import LoopbackMinio
 from tests.testbed.tools import Unavailable, in_ci
 
+pytest_plugins = ["tests.doubles.fixtures"]
+
 _SYSTEM_TESTS = Path(__file__).parent / "system"
 _HAS_PRIVATE_NETWORK = pytest.StashKey[bool]()
 

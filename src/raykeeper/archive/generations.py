@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations, product
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from raykeeper.archive.records import Piece, Stream
 from raykeeper.archive.segment import Segment
@@ -22,7 +25,7 @@ class Generation:
 
     records: list[Stream] = field(default_factory=list)
     extents: list[Extent] = field(default_factory=list)  # Sorted by offset. They may overlap.
-    inodes: dict[str, set[str]] = field(default_factory=dict)  # By site.
+    sites: set[str] = field(default_factory=set)
 
     @property
     def latest(self) -> Stream:
@@ -49,14 +52,17 @@ class Generation:
         return {record.id for record in self.records}
 
     @property
+    def inodes(self) -> set[str]:
+        return {record.inode for record in self.records if record.inode}
+
+    @property
     def age_order(self) -> tuple[float, int]:
         return max(record.modified for record in self.records), min(record.born for record in self.records)
 
     def absorb(self, other: Generation) -> None:
         self.records += other.records
-        self.extents = sorted(self.extents + other.extents, key=_offset)
-        for site, inodes in other.inodes.items():
-            self.inodes.setdefault(site, set()).update(inodes)
+        self.extents = _distinct(self.extents + other.extents)
+        self.sites |= other.sites
 
 
 # The fingerprint of a generation's first so many bytes, or None if they cannot be read.
@@ -67,54 +73,102 @@ def assemble(
     segments: Iterable[tuple[str, Segment]], fingerprint_at: Fingerprinter
 ) -> dict[tuple[str, str], list[Generation]]:
     """Take (site, segment) in the order written. Give generations by (channel, name), oldest first."""
+    streams = _streams(segments)
+    copies = _sites_of_copies(streams)
     by_name: dict[tuple[str, str], list[Generation]] = defaultdict(list)
-    for stream in sorted(_streams(segments), key=lambda stream: stream.age_order):
+    for stream in sorted(streams, key=lambda stream: (stream.age_order, stream.size)):
         record = stream.latest
         known = by_name[record.channel, record.name]
-        twin = None if record.snapshot else _find_twin(stream, known, fingerprint_at)
-        if twin:
+        candidates = [other for other in known if _may_be_twins(stream, other, copies)]
+        if twin := _find_twin(stream, candidates, fingerprint_at):
             twin.absorb(stream)
         else:
             known.append(stream)
     return {name: _in_order(generations) for name, generations in by_name.items()}
 
 
-def _offset(extent: Extent) -> int:
-    return extent.piece.offset
+def _distinct(extents: Iterable[Extent]) -> list[Extent]:
+    unique = {(e.piece.offset, e.piece.length, e.segment.key, e.piece.stream): e for e in extents}
+    return [unique[key] for key in sorted(unique)]
 
 
 def _streams(segments: Iterable[tuple[str, Segment]]) -> list[Generation]:
     streams: dict[str, Generation] = defaultdict(Generation)
-    records: dict[tuple[str, str], tuple[str, Stream]] = {}
+    records: dict[tuple[str, str], Stream] = {}
     for site, segment in segments:
         for record in segment.contents.streams:
             known = records.get((record.id, record.writer))
-            if known is None or known[1].time <= record.time:
-                records[record.id, record.writer] = site, record
+            if known is None or known.time <= record.time:
+                records[record.id, record.writer] = record
+            streams[record.id].sites.add(site)
         for piece in segment.contents.pieces:
             streams[piece.stream].extents.append(Extent(piece, segment))
-    for site, record in records.values():
+    for record in records.values():
         streams[record.id].records.append(record)
-        if record.inode:
-            streams[record.id].inodes.setdefault(site, set()).add(record.inode)
-    for stream in streams.values():
-        stream.extents.sort(key=_offset)
-    return [stream for stream in streams.values() if stream.records]
+    described = {key: stream for key, stream in streams.items() if stream.records}
+    inherited = {key: _inherited(stream.longest, described) for key, stream in described.items()}
+    for key, stream in described.items():
+        stream.extents = _distinct(inherited[key] + stream.extents)
+    return list(described.values())
+
+
+def _inherited(record: Stream, streams: Mapping[str, Generation]) -> list[Extent]:
+    extents = []
+    end, visited = record.base_size, {record.id}
+    while record.base in streams and record.base not in visited:
+        base = streams[record.base]
+        extents += [
+            Extent(replace(piece, length=min(piece.length, end - piece.offset)), segment)
+            for piece, segment in base.extents
+            if piece.offset < end
+        ]
+        record = base.longest
+        end = min(end, record.base_size)
+        visited.add(record.id)
+    return extents
+
+
+def _sites_of_copies(streams: Sequence[Generation]) -> set[frozenset[str]]:
+    """The pairs of sites that have no inode in common, so that inodes say nothing between them."""
+    inodes: dict[str, set[str]] = defaultdict(set)
+    for stream in streams:
+        for site in stream.sites:
+            inodes[site] |= stream.inodes
+    return {frozenset((a, b)) for a, b in combinations(inodes, 2) if inodes[a].isdisjoint(inodes[b])}
+
+
+def _may_be_twins(one: Generation, other: Generation, copies: set[frozenset[str]]) -> bool:
+    """Two generations can hold equal bytes. They stay apart if anyone has seen them to be two."""
+    if one.latest.snapshot or other.latest.snapshot:
+        return False
+    if not {record.writer for record in one.records}.isdisjoint(record.writer for record in other.records):
+        return False
+    if not one.inodes or not other.inodes:
+        return True
+    if one.inodes.isdisjoint(other.inodes):
+        return all(frozenset(pair) in copies for pair in product(one.sites, other.sites))
+    earlier, later = sorted((one, other), key=lambda generation: generation.age_order[0])
+    return later.seen >= earlier.size or later.age_order[0] == earlier.age_order[0]
 
 
 def _find_twin(
-    stream: Generation, known: Sequence[Generation], fingerprint_at: Fingerprinter
+    stream: Generation, candidates: Sequence[Generation], fingerprint_at: Fingerprinter
 ) -> Generation | None:
-    """The generation that another writer made of the same file."""
+    """The generation that another writer made of the same file: one is the start of the other."""
+    record = stream.longest
 
-    def unlikeness(other: Generation) -> tuple[bool, bool, bool]:
+    def unlikeness(other: Generation) -> tuple[bool, ...]:
         return (
-            other.latest.inode != stream.latest.inode,
-            other.longest.fingerprint != stream.longest.fingerprint,
+            record.base not in other.stream_ids,
+            other.size == 0,
+            other.inodes.isdisjoint(stream.inodes),
+            other.longest.fingerprint != record.fingerprint,
             other.latest.path != stream.latest.path,
         )
 
-    for other in sorted((other for other in known if _may_be_twins(stream, other)), key=unlikeness):
+    for other in sorted(candidates, key=unlikeness):
+        if record.base in other.stream_ids and other.size == record.base_size:
+            return other
         shorter, longer = sorted((stream, other), key=lambda generation: generation.size)
         same_size = shorter.size == longer.size
         expected = longer.longest.fingerprint if same_size else fingerprint_at(longer, shorter.size)
@@ -123,19 +177,18 @@ def _find_twin(
     return None
 
 
-def _may_be_twins(one: Generation, other: Generation) -> bool:
-    """Two generations can hold equal bytes. They stay apart if anyone has seen them to be two."""
-    if any(inodes.isdisjoint(other.inodes.get(site, inodes)) for site, inodes in one.inodes.items()):
-        return False
-    writers = {record.writer for record in one.records}
-    return not other.latest.snapshot and writers.isdisjoint(record.writer for record in other.records)
-
-
 def _in_order(generations: list[Generation]) -> list[Generation]:
     if len(generations) == 1:
         return generations
     by_age = sorted(generations, key=lambda generation: generation.age_order)
     kept = [generation for generation in by_age[:-1] if not generation.latest.snapshot] + by_age[-1:]
-    # Copying a directory can reset its times, so among files that are still there the names decide.
-    present = iter(sorted((g for g in kept if not g.latest.gone), key=lambda g: -g.latest.rank))
-    return [generation if generation.latest.gone else next(present) for generation in kept]
+    # Copying a directory can reset its times, so among files that one writer saw together, names decide.
+    together: dict[str, list[int]] = defaultdict(list)
+    for position, generation in enumerate(kept):
+        if not generation.latest.gone:
+            together[generation.latest.writer].append(position)
+    for positions in together.values():
+        by_rank = sorted((kept[position] for position in positions), key=lambda g: -g.latest.rank)
+        for position, generation in zip(positions, by_rank, strict=True):
+            kept[position] = generation
+    return kept

@@ -21,7 +21,11 @@ Count = Annotated[int, Meta(ge=0)]
 
 
 class Stream(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """One generation of a file, as one writer last saw it. Its bytes only ever grow."""
+    """One generation of a file.
+
+    Its bytes only grow, and only its first writer adds any: two writers that shared
+    a stream could fill it from either side of a truncation.
+    """
 
     id: str
     writer: str
@@ -35,6 +39,8 @@ class Stream(Struct, frozen=True, omit_defaults=True, kw_only=True):
     seen: Count = 0  # Bytes that the file had, so more than `size` while the writer is behind.
     fingerprint: int = 0
     inode: str = ""
+    base: str = ""  # Another writer's stream, whose first `base_size` bytes are this one's too.
+    base_size: Count = 0
     rank: int = 0  # 0 for the current file, 1 for the newest rotated one, and so on.
     gone: bool = False  # No longer at `path`.
     whole: bool = False  # Read to its end after it had gone.

@@ -16,7 +16,8 @@ from raykeeper.archive.store import Store
 from raykeeper.archive.writer import Writer
 from raykeeper.collect.chores import Chores
 from raykeeper.collect.discovery import Found, Signature, identify, log_dirs_of, log_dirs_under, signature_of
-from raykeeper.collect.recorder import Recorder, site_id
+from raykeeper.collect.recorder import Recorder
+from raykeeper.collect.sites import live_site
 from raykeeper.collect.tree import Descriptors, LogTree
 from raykeeper.collect.watching import Hints, Watcher
 from raykeeper.host.files import raise_open_file_limit
@@ -245,7 +246,7 @@ class Collector:
             self._watcher.forget(dormant.hints)
         tree = LogTree(log_dir, self._watcher, self._descriptors)
         run = RunKey(self._settings.cluster, cluster_name_from(log_dir.parent.name))
-        writer = Writer(self._store, run, site_id(self._host.get("host", ""), tree.inode))
+        writer = Writer(self._store, run, live_site(tree, self._host.get("host", "")))
         recorder = Recorder(self._store, writer, tree, self._chores, interval=self._interval, now=now)
         self._followed[found] = followed = _Followed(recorder, log_dir)
         self._runs[run.run] = None

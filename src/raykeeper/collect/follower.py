@@ -58,7 +58,12 @@ class Follower:
         return max(0, self.file.size - self.stream.size)
 
     def resume(self, stream: Stream) -> None:
-        self.stream, self.announced = stream, True
+        """Go on from an earlier writer's stream. Nothing is stored until something changes."""
+        self.stream = replace(stream, id=_new_stream_id(), base=stream.id, base_size=stream.size)
+        self.announced = True
+        if self.file.shrank_to is not None:
+            # That may have been before this stream began. Its fingerprint decides.
+            self.file.shrank_to = max(self.file.shrank_to, stream.size)
 
     def is_resting(self, now: float) -> bool:
         """A file that is rewritten in place is stored at a bounded rate."""
@@ -161,7 +166,7 @@ def _new_stream(file: LogFile, writer: str, born: int, *, snapshot: bool) -> Str
     name, rank = logical_name(file.path)
     ids, labels = describe_log(name, b"")
     return Stream(
-        id=os.urandom(8).hex(),
+        id=_new_stream_id(),
         writer=writer,
         time=0.0,
         name=escape_path(name),
@@ -174,6 +179,10 @@ def _new_stream(file: LogFile, writer: str, born: int, *, snapshot: bool) -> Str
         ids=ids,
         labels=labels,
     )
+
+
+def _new_stream_id() -> str:
+    return os.urandom(8).hex()
 
 
 def _window(size: int) -> int:

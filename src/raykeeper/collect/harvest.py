@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from raykeeper.archive.records import FINGERPRINT_WINDOW, Gap, Stream, escape_path, unescape_path
+from raykeeper.archive.records import Gap, Stream, escape_path, unescape_path
 from raykeeper.archive.segment import SegmentBuilder
 from raykeeper.collect.follower import Follower, stream_gap
 from raykeeper.collect.missed import ArrivalLedger, broken_chains
@@ -190,10 +189,7 @@ class Harvest:
 
     def _may_lack_its_start(self, follower: Follower, *, known: bool) -> bool:
         name, rank = logical_name(follower.file.path)
-        descriptor = self.tree.descriptor_of(follower.file) if rank else None
-        if descriptor is None:
-            return False
-        return known or lost_its_start(name, rank, os.pread(descriptor, FINGERPRINT_WINDOW, 0))
+        return rank > 0 and (known or lost_its_start(name, rank, self.tree.head_of(follower.file)))
 
     def _declare(self, reason: str, detail: str, path: str) -> None:
         gap = Gap(reason, escape_path(detail), escape_path(path))

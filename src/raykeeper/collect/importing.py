@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
 import time
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,6 @@ from raykeeper.archive.keys import RunKey, cluster_name_from
 from raykeeper.archive.reader import Reader
 from raykeeper.archive.records import (
     FILE_CHANNEL,
-    FINGERPRINT_WINDOW,
     IMPORTED,
     Gap,
     Life,
@@ -31,13 +29,12 @@ from raykeeper.archive.store import Store
 from raykeeper.archive.writer import Writer
 from raykeeper.collect.follower import Follower
 from raykeeper.collect.harvest import ROTATED_AWAY
-from raykeeper.collect.recorder import site_id
 from raykeeper.collect.resuming import file_fingerprint, resume_point
 from raykeeper.collect.roster import Roster
+from raykeeper.collect.sites import copy_site, live_site, node_ids_in
 from raykeeper.collect.tree import Descriptors, LogFile, LogTree
 from raykeeper.collect.watching import Watcher
 from raykeeper.errors import RaykeeperError
-from raykeeper.raycompat.labels import describe_log
 from raykeeper.raycompat.layout import (
     LOGS_THAT_NAME_THE_SESSION,
     SESSION_NAME,
@@ -64,14 +61,14 @@ def import_log_dir(store: Store, cluster: str, log_dir: Path) -> Imported:
     with contextlib.closing(LogTree(log_dir, Watcher(enabled=False), Descriptors(_OPEN_AT_ONCE))) as tree:
         skipped = tree.look_at_all().skipped
         files = sorted(tree.files.values(), key=lambda file: (-logical_name(file.path)[1], file.path))
-        node_ids = _node_ids(tree, files)
-        own_site = site_id(node_ids[0]) if node_ids else _site_from_content(tree, files)
+        node_ids = node_ids_in(tree)
+        own_site = copy_site(node_ids[0]) if node_ids else _site_from_content(tree, files)
         run = RunKey(cluster, _run_name(tree, own_site))
         if is_pruned(store, run):
             raise RaykeeperError(
                 f"{run.run} was pruned from cluster {cluster}. Import it with another --cluster."
             )
-        sites = _known_sites(store, run, node_ids, site_id(socket.gethostname(), tree.inode)) or [own_site]
+        sites = _known_sites(store, run, node_ids, live_site(tree, socket.gethostname())) or [own_site]
         job = _Import(tree, Reader(store, run, sites), Writer(store, run, sites[0]))
         for path, reason in skipped.items():
             job.declare("skipped", reason, path)
@@ -81,21 +78,9 @@ def import_log_dir(store: Store, cluster: str, log_dir: Path) -> Imported:
         return Imported(cluster, run.run, tuple(node_ids), len(files), job.new_bytes, tuple(job.gaps))
 
 
-def _head(tree: LogTree, file: LogFile) -> bytes:
-    descriptor = tree.descriptor_of(file)
-    return b"" if descriptor is None else os.pread(descriptor, FINGERPRINT_WINDOW, 0)
-
-
-def _node_ids(tree: LogTree, files: Sequence[LogFile]) -> list[str]:
-    """The first raylet's node comes first, so that copies of a directory agree."""
-    by_name = sorted(files, key=lambda file: (not file.path.startswith("raylet."), len(file.path), file.path))
-    found = (describe_log(logical_name(file.path)[0], _head(tree, file))[0].get("node") for file in by_name)
-    return [node for node in dict.fromkeys(found) if node]
-
-
 def _site_from_content(tree: LogTree, files: Sequence[LogFile]) -> str:
     """With no node id, go by what does not change as the logs grow: the names and first lines."""
-    return site_id(*(f"{file.path}\n{_head(tree, file).splitlines()[:1]}" for file in files))
+    return copy_site(*(f"{file.path}\n{tree.head_of(file).splitlines()[:1]}" for file in files))
 
 
 def _run_name(tree: LogTree, site: str) -> str:
@@ -103,7 +88,7 @@ def _run_name(tree: LogTree, site: str) -> str:
         return cluster_name_from(tree.root.parent.name)
     for name in LOGS_THAT_NAME_THE_SESSION:
         if name in tree.files and (
-            found := SESSION_NAME.search(_head(tree, tree.files[name]).decode("latin-1"))
+            found := SESSION_NAME.search(tree.head_of(tree.files[name]).decode("latin-1"))
         ):
             return found[0]
     return f"session_unnamed_{site}"
@@ -150,7 +135,7 @@ class _Import:
         follower.stream = fresh = replace(follower.stream, inode="")
         known = self._unclaimed.get((FILE_CHANNEL, fresh.name), [])
         name, rank = logical_name(file.path)
-        if name not in self._names and not known and lost_its_start(name, rank, _head(self._tree, file)):
+        if name not in self._names and not known and lost_its_start(name, rank, self._tree.head_of(file)):
             self.declare("missed", ROTATED_AWAY, name)
         self._names.add(name)
         if twin := next(self._twins(known, fresh, descriptor, file.size), None):
@@ -159,6 +144,7 @@ class _Import:
             moved_on = fresh.rank > stream.rank or (fresh.path != stream.path and stream.path == stream.name)
             if file.size < stream.size or (file.size == stream.size and not moved_on):
                 return
+            self._streams.pop(stream.id)
             follower.resume(replace(stream, seen=min(stream.seen, file.size)))
         elif fresh.snapshot and any(other.latest.modified >= fresh.modified for other in known):
             return

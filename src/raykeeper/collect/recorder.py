@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import random
 from collections.abc import Mapping
 
@@ -18,14 +17,11 @@ from raykeeper.collect.chores import Chore, Chores
 from raykeeper.collect.harvest import Harvest
 from raykeeper.collect.resuming import Past, read_past
 from raykeeper.collect.roster import Roster
+from raykeeper.collect.sites import node_ids_in
 from raykeeper.collect.tree import LogTree
 
 _SUMMARY_SPACING = 2.0
 _SHORTEST_BEAT, _FLUSHES_A_BEAT = 10.0, 8
-
-
-def site_id(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:16]
 
 
 class Recorder:
@@ -62,7 +58,8 @@ class Recorder:
         self._known_ids: set[int] = set()
         self._ending: str | None = None
         self._sealed = self._tidied = False
-        self._flushing.start(lambda: setattr(self, "_past", read_past(store, writer.run, writer.site)))
+        nodes = node_ids_in(tree)
+        self._flushing.start(lambda: setattr(self, "_past", read_past(store, writer.run, writer.site, nodes)))
 
     @property
     def run(self) -> RunKey:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from raykeeper.archive.location import ensure_archive
 from raykeeper.archive.reader import Reader
 from raykeeper.archive.records import FILE_CHANNEL, STOPPED, Stream, fingerprint
 from raykeeper.archive.store import Store
+from raykeeper.collect.sites import relatives
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,20 @@ class Past:
     ended: bool = False  # Sealed because nothing was writing any more.
 
 
-def read_past(store: Store, run: RunKey, site: str) -> Past:
+def read_past(store: Store, run: RunKey, site: str, nodes: Collection[str]) -> Past:
     ensure_archive(store)
     if is_pruned(store, run):
         return Past(pruned=True)
-    reader = Reader(store, run, [site])
+    same = [
+        other
+        for other in (relatives(site, store.folders(run.segments)) if nodes else ())
+        if any(
+            node.get("id") in nodes
+            for life in Reader(store, run, [other]).lives.values()
+            for node in life.nodes
+        )
+    ]
+    reader = Reader(store, run, [site, *same])
     last = max(reader.lives.values(), key=lambda life: life.time, default=None)
     seal = last.seal if last else None
     return Past(

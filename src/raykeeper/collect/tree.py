@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import os
 import stat
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raykeeper.archive.permissions import explain_denial
+from raykeeper.archive.records import FINGERPRINT_WINDOW
 from raykeeper.collect.watching import Hints, Watcher
 from raykeeper.host.files import NotRegularError, inode_identity, open_folder, open_regular
 
@@ -99,6 +101,12 @@ class LogTree:
             else:
                 os.close(descriptor)
         return file.descriptor
+
+    def head_of(self, file: LogFile) -> bytes:
+        descriptor = self.descriptor_of(file)
+        with contextlib.suppress(OSError):
+            return b"" if descriptor is None else os.pread(descriptor, FINGERPRINT_WINDOW, 0)
+        return b""
 
     def release(self, file: LogFile) -> None:
         """Stop following a file that has gone."""

@@ -1,0 +1,91 @@
+import os
+import shutil
+import stat
+
+import pytest
+
+from raykeeper.archive.location import ensure_archive, holds_archive, open_store
+from raykeeper.archive.permissions import explain_denial
+from raykeeper.errors import StoreError, StoreRefusedError, UsageError
+
+
+def test_an_object_and_each_new_folder_are_durable_before_put_returns(tmp_path, monkeypatch):
+    store = open_store(tmp_path)
+    ensure_archive(store)
+    events = []
+    real_fsync, real_replace = os.fsync, os.replace
+
+    def fsync(descriptor):
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+        size = os.fstat(descriptor).st_size
+        events.append(
+            f"sync {size} bytes" if path.endswith(".tmp") else f"sync {os.path.relpath(path, tmp_path)}"
+        )
+        real_fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(os, "replace", lambda *paths: (events.append("rename"), real_replace(*paths)))
+    store.put("a/b/c", b"12345")
+    assert events == ["sync .", "sync a", "sync 5 bytes", "rename", "sync a/b"]
+
+
+def test_the_default_archive_is_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    store = open_store()
+    ensure_archive(store)
+    store.put("a/b", b"")
+    root = tmp_path / "raykeeper"
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (root, root / "a", root / "a/b")] == [
+        0o700,
+        0o700,
+        0o600,
+    ]
+
+
+def test_a_shared_root_stays_shared_whatever_the_umask(tmp_path):
+    tmp_path.chmod(0o2770)
+    store = open_store(tmp_path)
+    umask = os.umask(0o077)
+    try:
+        ensure_archive(store)
+        store.put("a/b", b"")
+    finally:
+        os.umask(umask)
+    assert [stat.S_IMODE((tmp_path / key).stat().st_mode) for key in ("a", "a/b")] == [0o2770, 0o640]
+
+
+def test_nothing_is_written_into_the_mount_point_of_a_volume_that_has_gone(tmp_path):
+    store = open_store(tmp_path / "volume")
+    ensure_archive(store)
+    shutil.rmtree(tmp_path / "volume")
+    (tmp_path / "volume").mkdir()
+    with pytest.raises(StoreError, match="has gone"):
+        store.put("a/b", b"")
+
+
+def test_a_denial_names_the_user_the_owner_the_mode_and_the_fix(tmp_path, monkeypatch):
+    tmp_path.chmod(0o750)
+    monkeypatch.setattr(os, "geteuid", lambda: 54321)
+    message = explain_denial("write to", tmp_path / "not/made/yet")
+    for part in (
+        "User uid 54321",
+        f"{tmp_path} belongs to",
+        f"uid {os.getuid()}",
+        "0750",
+        "setfacl",
+        "--archive",
+    ):
+        assert part in message
+
+
+def test_an_unknown_format_is_refused_by_name(tmp_path):
+    (tmp_path / "raykeeper.json").write_text('{"format": 7}')
+    with pytest.raises(StoreRefusedError, match="format 7"):
+        holds_archive(open_store(tmp_path))
+
+
+@pytest.mark.parametrize("url", ["ftp://host/x", "s3://key:hunter2@bucket/x", "s3://bucket/x?sig=hunter2"])
+def test_a_bad_url_is_refused_without_repeating_its_secret(url):
+    with pytest.raises(UsageError) as refusal:
+        open_store(url)
+    assert "hunter2" not in str(refusal.value)

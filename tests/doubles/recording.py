@@ -1,0 +1,67 @@
+"""A recorder that is stepped by hand: no threads, and a clock that only the test moves."""
+
+import tempfile
+import time
+
+import raykeeper
+from raykeeper.archive.keys import RunKey
+from raykeeper.archive.records import STOPPED
+from raykeeper.archive.writer import Writer
+from raykeeper.collect.chores import Chores
+from raykeeper.collect.recorder import Recorder
+from raykeeper.collect.sites import live_site
+from raykeeper.collect.tree import Descriptors, LogTree
+from raykeeper.collect.watching import Watcher
+from raykeeper.history.archive import Archive
+from tests.doubles.sessions import tree
+
+
+class Clock:
+    def __init__(self):
+        self.now = time.time()
+
+
+class SteppedRecorder:
+    def __init__(
+        self, store, session, clock, *, host="box", inotify=True, descriptors=1000, facts=None, **merging
+    ):
+        self.said = []
+        self.clock = clock
+        self._watcher = Watcher(enabled=inotify)
+        log_tree = LogTree(session.logs, self._watcher, Descriptors(descriptors))
+        writer = Writer(store, RunKey("c", session.logs.parent.name), live_site(log_tree, host), **merging)
+        chores = Chores(self.said.append, spawn=lambda work: work())
+        self.recorder = Recorder(store, writer, log_tree, chores, interval=0.5, now=clock.now)
+        self.recorder.facts = facts or {}
+
+    def step(self, seconds=1.0, times=1):
+        for _ in range(times):
+            self.clock.now += seconds
+            self._watcher.poll()
+            self.recorder.step(self.clock.now)
+        return self
+
+    def catch_up(self):
+        return self.step(times=4)
+
+    def stop(self):
+        self._watcher.poll()
+        self.recorder.end(STOPPED, self.clock.now)
+        for _ in range(1000):
+            if self.step().recorder.done:
+                return self.kill()
+        raise AssertionError("the recorder never finished")
+
+    def kill(self):
+        self.recorder.close()
+        self._watcher.close()
+        return self
+
+
+def exported(store, ref="last"):
+    """The one log directory that an export gives, and its gaps."""
+    with tempfile.TemporaryDirectory() as target:
+        result = raykeeper.export(Archive(store).find(ref), target)
+        assert result.damage == ()
+        (log_dir,) = result.log_dirs
+        return tree(log_dir), result.gaps
