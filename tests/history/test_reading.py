@@ -187,3 +187,14 @@ def test_export_writes_no_name_that_leads_outside(session, record, find, tmp_pat
     result = raykeeper.export(find(), tmp_path / "out")
     assert "leads outside" in result.damage[0]
     assert not (tmp_path / "planted").exists()
+
+
+@pytest.mark.usefixtures("two_runs")
+def test_the_example_in_the_manual_runs(store, monkeypatch, capsys):
+    monkeypatch.setenv("RAYKEEPER_ARCHIVE", store.location)
+    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    exec(manual.split("```python")[1].split("```")[0], {})
+    assert (
+        capsys.readouterr().out == f"{LATER} c ended\n{SESSION} c ended\n:job_id:02000000\nfrom the second\n"
+    )
+    assert all(hasattr(raykeeper, name) for name in raykeeper.__all__)

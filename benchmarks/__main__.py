@@ -1,0 +1,44 @@
+"""python -m benchmarks [NAME...]"""
+
+import argparse
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+from benchmarks import collector, machines, reading
+from tests.testbed.isolation import enter_private_network, use_private_environment
+from tests.testbed.tools import Unavailable
+
+BENCHMARKS = {
+    "cpu": collector.cpu,
+    "memory": collector.memory,
+    "idle": collector.idle,
+    "objects": collector.objects,
+    "reading": reading.latency,
+    "run": machines.run_overhead,
+    "loss": machines.power_loss,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; all by default"
+    )
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    enter_private_network()
+    print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}")
+    for name in names:
+        with tempfile.TemporaryDirectory(prefix="raykeeper-bench-") as scratch:
+            use_private_environment(Path(scratch))
+            try:
+                for what, result in BENCHMARKS[name](Path(scratch)):
+                    print(f"{name:8} {what:58} {result}", flush=True)
+            except Unavailable as lack:
+                print(f"{name:8} not measured: {lack}")
+
+
+main()

@@ -1,0 +1,88 @@
+"""`collect` beside real Ray, as a user without root."""
+
+import json
+import signal
+
+from tests.testbed import rays
+from tests.testbed.waiting import wait_until
+
+_PLAIN_DRIVER = """
+import ray, sys, time
+ray.init(_temp_dir="/tmp/elsewhere", num_cpus=1, object_store_memory=10**8, include_dashboard=False)
+def speak():
+    print("said by a task")
+    return ray.get_runtime_context().get_worker_id()
+print("worker", ray.get(ray.remote(speak).remote()), "end", flush=True)
+time.sleep(600)
+"""
+
+
+def listing(machine, *words):
+    return json.loads(machine.run("raykeeper", "ls", *words, "--json", check=False).stdout or "[]")
+
+
+def test_it_finds_a_ray_that_logs_elsewhere_and_seals_it_when_it_ends(network):
+    host = network.add("host")
+    host.spawn("raykeeper", "collect")
+    driver = host.spawn("python", "-c", _PLAIN_DRIVER)
+    driver.wait_for_output(" end", timeout=120)
+    worker = driver.stdout.partition("worker ")[2].split()[0]
+    wait_until(lambda: [run["state"] for run in listing(host)] == ["live"], what="the run to be listed")
+    driver.send_signal(signal.SIGTERM)
+    wait_until(lambda: listing(host)[0]["state"] == "ended", 120, "the run to be sealed")
+
+    assert "said by a task" in host.run("raykeeper", "logs", worker).stdout
+    (node,) = listing(host, "nodes")
+    python, ray = host.run(
+        "python", "-c", "import ray, sys; print(sys.version[:4], ray.__version__)"
+    ).stdout.split()
+    assert (node["role"], node["host"], node["ip"]) == ("head", "host", host.ip)
+    assert (node["facts"]["python_version"], node["facts"]["ray_version"]) == (python, ray)
+
+
+def test_two_nodes_and_two_collectors_share_a_temp_dir(network):
+    head, worker = network.add("head"), network.add("worker")
+    archive = network.env["RAYKEEPER_ARCHIVE"] = str(network.shared / "archive")
+    for machine in (head, worker):
+        machine.run("mkdir", "-p", network.shared / "ray")
+        machine.run("ln", "-s", network.shared / "ray", "/tmp/ray")
+    collectors = [machine.spawn("raykeeper", "collect", "--archive", archive) for machine in (head, worker)]
+    nodes = [rays.start_head(head), rays.start_worker(worker, head)]
+    wait_until(lambda: len(listing(head, "nodes")) == 2, what="both nodes in the archive")
+    for machine in (worker, head):
+        for process in machine.processes():
+            if process.pid not in (collector.pid for collector in collectors):
+                machine.kill(process.pid, signal.SIGSTOP)
+    for collector in collectors:
+        collector.send_signal(signal.SIGTERM)
+    assert [collector.wait() for collector in collectors] == [0, 0], nodes
+
+    assert {(node["host"], node["role"]) for node in listing(head, "nodes")} == {
+        ("head", "head"),
+        ("worker", "worker"),
+    }
+    head.run("raykeeper", "export", "last", "/tmp/out")
+    source, copy = "/tmp/ray/session_latest/logs", "/tmp/out/*/session_*/logs"
+    head.run("sh", "-c", f"cd {source} && find . -type f | xargs -I @ sh -c 'cmp @ {copy}/@'")
+
+
+def test_an_archive_that_is_off_limits_is_explained_at_once(network):
+    host = network.add("host")
+    host.run("mkdir", "-m", "755", "/tmp/roots", root=True)
+    refused = host.run("raykeeper", "collect", "--archive", "/tmp/roots/archive", check=False)
+    assert refused.returncode == 1
+    for part in ("User tester", "/tmp/roots belongs to root", "0755", "setfacl"):
+        assert part in refused.stderr
+
+
+def test_a_full_archive_is_mentioned_once_and_caught_up_with(network):
+    host = network.add("host")
+    logs = "/tmp/ray/session_1/logs"
+    host.run("sh", "-c", "mkdir /tmp/small && mount -t tmpfs -o size=1m,mode=1777 none /tmp/small", root=True)
+    host.run("sh", "-c", f"mkdir -p {logs} && head -c 3000000 /dev/urandom > {logs}/x.log")
+    collector = host.spawn("raykeeper", "collect", "--archive", "/tmp/small")
+    wait_until(lambda: "No space left" in collector.stderr, what="the complaint")
+    host.run("mount", "-o", "remount,size=20m", "/tmp/small", root=True)
+    wait_until(lambda: "works again" in collector.stderr, what="the recovery")
+    host.run("sh", "-c", f"raykeeper logs --file x.log --archive /tmp/small | cmp - {logs}/x.log")
+    assert collector.stderr.count("No space left") == 1
