@@ -84,8 +84,19 @@ def test_an_unknown_format_is_refused_by_name(tmp_path):
         holds_archive(open_store(tmp_path))
 
 
-@pytest.mark.parametrize("url", ["ftp://host/x", "s3://key:hunter2@bucket/x", "s3://bucket/x?sig=hunter2"])
+@pytest.mark.parametrize(
+    "url", ["ftp://host/x", "s3:/b/x", "s3://key:hunter2@bucket/x", "s3://bucket/x?sig=hunter2"]
+)
 def test_a_bad_url_is_refused_without_repeating_its_secret(url):
     with pytest.raises(UsageError) as refusal:
         open_store(url)
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("AWS_ENDPOINT_URL", "127.0.0.1:9"), ("AWS_ACCESS_KEY_ID", "key\n")]
+)
+def test_a_malformed_setting_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(UsageError, match=name):
+        open_store("s3://bucket/x")

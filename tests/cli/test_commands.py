@@ -72,12 +72,13 @@ def test_collect_starts_before_ray_survives_a_kill_and_seals_on_sigterm(
     assert (run["id"], run["state"], run["facts"]["slurm_job"]) == (SESSION, "ended", "4242")
 
 
-def test_collect_seals_old_sessions_and_takes_one_up_again_if_it_stirs(store, session, collect):
+@pytest.mark.parametrize("options", [(), ("--poll",)])
+def test_collect_seals_old_sessions_and_takes_one_up_again_if_it_stirs(store, session, collect, options):
     sessions = [Session(session.temp_dir, f"session_old_{number}") for number in range(7)]
     for old in sessions:
         os.utime(old.append("x.log", "old\n"), (1e9, 1e9))
     session.logs.rmdir()
-    collect()
+    collect(*options)
     archive = raykeeper.open_archive(store.location)
     wait_until(lambda: [run.state for run in archive.runs()] == ["ended"] * 7, what="seven sealed runs")
     assert not any("slurm_job" in run.facts for run in archive.runs())
@@ -99,7 +100,10 @@ def test_collect_follows_no_link_in_place_of_a_session_or_its_logs(session, cli,
     session.logs.rmdir()
     session.logs.symlink_to(outside.logs)
     (session.temp_dir / "session_planted").symlink_to(outside.logs.parent)
-    assert "No Ray session" in cli("collect", "--once", "--temp-dir", session.temp_dir, status=1).stderr
+    assert (
+        "links are never followed"
+        in cli("collect", "--once", "--temp-dir", session.temp_dir, status=1).stderr
+    )
 
 
 def test_collect_refuses_an_archive_that_is_a_file(store, cli):

@@ -148,3 +148,29 @@ def test_real_log_directories_come_back_identical(tmp_path, store, cli):
             assert node.id == victim["node"]
             assert archive.find(f"{node.ip}:{victim['pid']}", run).id == victim["worker"]
             assert archive.find(victim["job"], run).output()[0].name.startswith("job-driver-")
+
+
+def test_a_ray_that_never_got_a_node_id_is_not_doubled(session, tmp_path, store, cli, find):
+    session.append("gcs_server.err", "could not bind\n")
+    cli("import", session.temp_dir)
+    session.append("monitor.log", "later\n")
+    cli("import", shutil.make_archive(tmp_path / "copy", "tar", session.temp_dir))
+    cli("collect", "--once", "--temp-dir", session.temp_dir)
+    assert [log.read() for log in find().files()] == [b"could not bind\n", b"later\n"]
+
+
+def test_a_stray_log_does_not_hide_the_nodes_beside_it(tmp_path, store, cli):
+    Session(tmp_path / "dump/a").start_node()
+    Session(tmp_path / "dump/b").start_node(OTHER_NODE)
+    (tmp_path / "dump/raylet.out").write_text("a copy")
+    cli("import", tmp_path / "dump")
+    assert [run.nodes for run in Archive(store).runs()] == [2]
+
+
+def test_importing_again_mends_a_damaged_copy(busy, store, cli):
+    cli("import", busy.logs)
+    segment = Path(store.location, store.entries("runs")[0].key)
+    segment.write_bytes(segment.read_bytes()[:40] + b"junk" + segment.read_bytes()[44:])
+    cli("logs", "--file", "raylet.out", status=1)
+    cli("import", busy.logs)
+    assert exported(store)[0] == tree(busy.logs)

@@ -140,5 +140,5 @@ def test_an_export_equals_what_was_written_or_declares_its_gap(
         in_order = all(any(true.startswith(part) for true in remaining) for part in stored)
         assert in_order, f"bytes were invented, doubled or reordered: {explain(log, generations)}"
         declared = [gap for gap in gaps if gap.file and name in gap.file]
-        assert log.read() == b"".join(generations) or declared, "bytes were lost in silence"
+        assert log.read() == b"".join(generations) or declared, f"lost: {explain(log, generations)}"
         assert name in world.harmed or not declared, "a gap was declared where nothing was destroyed"

@@ -254,3 +254,37 @@ def test_an_hour_of_trickle_leaves_few_objects(store, session, record, monkeypat
     recorder.catch_up()
     assert len(store.entries("")) <= 3 * 16
     assert exported(store) == (tree(session.logs), ())
+
+
+def test_a_deleted_file_that_is_still_written_to_is_followed(store, session, record):
+    with session.append("x.log", "").open("ab", buffering=0) as file:
+        recorder = record().catch_up()
+        (session.logs / "x.log").unlink()
+        recorder.step(times=60)
+        file.write(b"from beyond")
+    recorder.stop()
+    assert exported(store) == ({"x.log": b"from beyond"}, ())
+
+
+def test_copy_and_truncate_doubles_nothing(store, session, record):
+    path = session.append("x.log", "A\n")
+    recorder = record().catch_up()
+    session.append("x.log.1", "A\nunseen\n")
+    path.write_text("B\n")
+    recorder.stop()
+    assert exported(store)[0] == tree(session.logs)
+
+
+def test_a_large_snapshot_that_changes_only_in_its_middle(store, session, record):
+    for time, middle in enumerate((b"OLD", b"NEW")):
+        (session.logs / "debug_state.txt").write_bytes(bytes(40_000) + middle + bytes(40_000))
+        os.utime(session.logs / "debug_state.txt", (1e9 + time,) * 2)
+        record().stop()
+    assert exported(store) == (tree(session.logs), ())
+
+
+def test_a_number_at_the_end_of_a_name_is_not_always_a_rotation(session, record, find):
+    session.append("trace.4242", "a")
+    session.append("trace.4250", "b")
+    record().stop()
+    assert ([log.name for log in find().files()], find().gaps()) == (["trace.4242", "trace.4250"], [])

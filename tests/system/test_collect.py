@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 from tests.testbed import rays
 from tests.testbed.waiting import wait_until
 
@@ -61,7 +63,7 @@ def test_two_nodes_and_two_collectors_share_a_temp_dir(network):
         ("head", "head"),
         ("worker", "worker"),
     }
-    head.run("raykeeper", "export", "last", "/tmp/out")
+    assert "while Ray was still running" in head.run("raykeeper", "export", "last", "/tmp/out").stderr
     source, copy = "/tmp/ray/session_latest/logs", "/tmp/out/*/session_*/logs"
     head.run("sh", "-c", f"cd {source} && find . -type f | xargs -I @ sh -c 'cmp @ {copy}/@'")
 
@@ -86,3 +88,20 @@ def test_a_full_archive_is_mentioned_once_and_caught_up_with(network):
     wait_until(lambda: "works again" in collector.stderr, what="the recovery")
     host.run("sh", "-c", f"raykeeper logs --file x.log --archive /tmp/small | cmp - {logs}/x.log")
     assert collector.stderr.count("No space left") == 1
+
+
+@pytest.mark.parametrize("closed", ["", "/logs", "/logs/job-driver-j.log"])
+def test_logs_that_are_off_limits_are_never_passed_over_in_silence(network, closed):
+    host = network.add("host")
+    session = "/tmp/ray/session_1"
+    make = f"mkdir -p {session}/logs && echo hello > {session}/logs/job-driver-j.log"
+    host.run(
+        "sh", "-c", f"{make} && chmod {'744' if closed == '/logs' else '700'} {session}{closed}", root=True
+    )
+    for command in (("collect", "--once"), ("import", "/tmp/ray")):
+        refused = host.run("raykeeper", *command, check=False)
+        assert (refused.returncode, "belongs to root" in refused.stderr) == (1, True)
+    host.run("chmod", "755", session + closed, root=True)
+    host.run("raykeeper", "collect", "--once")
+    logs = host.run("raykeeper", "logs")
+    assert (logs.stdout, logs.stderr) == ("hello\n", "")

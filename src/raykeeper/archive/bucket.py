@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 
 import obstore
@@ -32,6 +33,7 @@ class BucketStore:
 
     def __init__(self, url: str) -> None:
         self.location = url.rstrip("/")
+        _check_settings(os.environ)
         try:
             self._bucket = from_url(
                 self.location,
@@ -98,6 +100,22 @@ class BucketStore:
             if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
                 raise MissingObjectError(problem) from None
             raise StoreError(f"{problem} Check that the store is up and can be reached.") from None
+        except BaseException as error:
+            # obstore panics on a request that it cannot even form, and a panic is no Exception.
+            if type(error).__name__ != "PanicException":
+                raise
+            raise StoreRefusedError(
+                f"Cannot {action} the archive {self.location}: its settings are malformed. "
+                "Check the endpoint, region and credentials in the environment."
+            ) from None
+
+
+def _check_settings(environment: Mapping[str, str]) -> None:
+    for name, value in environment.items():
+        if re.fullmatch(r"AWS_ENDPOINT(_URL(_S3)?)?", name) and not re.fullmatch(r"https?://\S+", value):
+            raise UsageError(f"{name} must be a URL, such as https://s3.example.com:9000.")
+        if re.fullmatch(r"AWS_\w*(KEY|KEY_ID|TOKEN|REGION)", name) and value != value.strip():
+            raise UsageError(f"{name} begins or ends with a space or a newline. Remove it.")
 
 
 def _take(chunks: Iterator[bytes], at_least: int) -> bytes:

@@ -84,7 +84,10 @@ def assemble(
             twin.absorb(stream)
         else:
             known.append(stream)
-    return {name: _in_order(generations) for name, generations in by_name.items()}
+    return {
+        name: _in_order([one for one in known if not _lives_on_in_a_copy(one, known, fingerprint_at)])
+        for name, known in by_name.items()
+    }
 
 
 def _distinct(extents: Iterable[Extent]) -> list[Extent]:
@@ -175,6 +178,21 @@ def _find_twin(
         if expected == shorter.longest.fingerprint:
             return other
     return None
+
+
+def _lives_on_in_a_copy(one: Generation, known: Sequence[Generation], fingerprint_at: Fingerprinter) -> bool:
+    """logrotate's copytruncate copies a file to a rotated name, and then empties it."""
+    if not one.latest.gone or one.whole or one.latest.rank or not one.size:
+        return False
+    truncated = any(other is not one and other.inodes & one.inodes for other in known)
+    return truncated and any(
+        other.latest.rank > 0
+        and other.age_order[1] > one.age_order[1]
+        and other.size >= one.size
+        and other.inodes.isdisjoint(one.inodes)
+        and fingerprint_at(other, one.size) == one.longest.fingerprint
+        for other in known
+    )
 
 
 def _in_order(generations: list[Generation]) -> list[Generation]:

@@ -31,6 +31,8 @@ def open_store(location: str | os.PathLike[str] | None = None) -> Store:
         data_home = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
         return DirectoryStore(Path(data_home, "raykeeper"), is_default=True)
     scheme, is_url, rest = text.partition("://")
+    if not is_url and text.partition(":")[0] in _BUCKET_SCHEMES and ":" in text:
+        raise UsageError(f"{text} looks like a URL with a slash missing. Write SCHEME://BUCKET/PREFIX.")
     if not is_url:
         return DirectoryStore(Path(os.path.expanduser(text)))
     if scheme == "file":

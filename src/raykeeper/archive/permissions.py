@@ -17,7 +17,7 @@ def user_name(uid: int) -> str:
         return f"uid {uid}"
 
 
-def explain_denial(action: str, path: Path, option: str = "--archive") -> str:
+def explain_denial(action: str, path: Path, option: str | None = "--archive") -> str:
     """Blame the deepest part of the path that we can see: whatever is below it is hidden or unmade."""
     blocker = next(part for part in (path, *path.parents) if os.path.exists(part))
     status = blocker.stat()
@@ -27,9 +27,10 @@ def explain_denial(action: str, path: Path, option: str = "--archive") -> str:
         fix = f"Run `chmod u+rwX {quoted}`"
     else:
         rights = "rX" if action == "read" else "rwX"
-        fix = f"Ask its owner to run `setfacl -R -m u:{me}:{rights} {quoted}`, run raykeeper as that owner"
+        fix = f"Ask its owner to run `setfacl -R -m u:{me}:{rights} {quoted}`, or run raykeeper as that owner"
+    elsewhere = f" Or choose another place with {option}." if option else ""
     return (
         f"User {user_name(me)} may not {action} {path}: {blocker} belongs to {user_name(status.st_uid)} "
         f"and has mode {stat.S_IMODE(status.st_mode):04o} ({stat.filemode(status.st_mode)}). "
-        f"{fix}, or choose another place with {option}."
+        f"{fix}.{elsewhere}"
     )

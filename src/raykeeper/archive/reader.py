@@ -178,6 +178,9 @@ class Reader:
 
     def _is_filled(self, gap: Gap) -> bool:
         """Another writer may have stored what this one could not."""
+        if gap.reason == "unreadable":
+            paths = (record.path for generation in self._by_stream.values() for record in generation.records)
+            return any(f"{path}/".startswith(f"{gap.path}/") for path in paths)
         generation = self._by_stream.get(gap.stream)
         if generation is None:
             return False

@@ -80,9 +80,10 @@ class Gap(Struct, frozen=True, omit_defaults=True):
     end: int | None = None
 
 
-class Seal(Struct, frozen=True):
+class Seal(Struct, frozen=True, omit_defaults=True):
     time: float
     reason: str
+    early: bool = False  # Whatever writes to the directory was seen to be still running.
 
 
 class Life(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -140,6 +141,8 @@ def fingerprint_of(head: bytes, tail: bytes) -> int:
 
 def escape_path(path: str) -> str:
     """JSON holds only Unicode, and a file name is bytes."""
+    if path.isascii() and "%" not in path:
+        return path
     text = os.fsencode(path).decode("utf-8", "surrogateescape")
     return re.sub(r"[%\udc80-\udcff]", lambda match: f"%{ord(match[0]) & 0xFF:02X}", text)
 

@@ -73,6 +73,8 @@ def command(
     else:
         say(f"Recording Ray's logs from {where} to {store.location}, as cluster {settings.cluster}.")
     outcome = Collector(store, settings, say).run(stop)
+    if outcome.lost:
+        say(f"Lost, since they were deleted before the archive took them: {', '.join(outcome.lost[:10])}.")
     if outcome.unsaved:
         options = ["--cluster", settings.cluster, "--archive", store.location]
         again = shlex.join(["raykeeper", "import", *map(str, outcome.unsaved), *options])

@@ -59,6 +59,7 @@ def command(paths: tuple[Path, ...], cluster: str | None, archive: str | None, a
             news = f"{size_text(done.new_bytes)} new" if done.new_bytes else "nothing new"
             say(f"{one_line(source.shown_as)}: {counted(done.files, 'file')}, {news}, in run {done.run}.")
             note_gaps(gaps)
+            problems += [gap.detail for gap in gaps if gap.reason == "unreadable"]
         if before == (len(records), len(problems)):
             complain(
                 f"No Ray logs in {path}. Give a Ray temp dir, a session dir, its logs/, or a tar or zip."

@@ -85,6 +85,7 @@ def command(
     selection = _find_soon(opened, ref, within) if following else opened.find(ref, within)
     logs = selection.output(pattern)
     if not logs and not (following and selection.state != "ended"):
+        note_gaps(selection.gaps())
         fail_on_damage(selection.damage())
         raise RaykeeperError(_nothing_to_print(selection, pattern))
     printer = Printer(headings=len(logs) > 1)

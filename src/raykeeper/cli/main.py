@@ -64,4 +64,5 @@ def raykeeper() -> None:
 
 
 def main() -> None:
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115  It is None when closed.
     raykeeper(prog_name="raykeeper")

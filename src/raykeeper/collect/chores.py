@@ -31,7 +31,7 @@ class Chores:
     def trouble(self) -> str | None:
         return next(iter(self._failing.values()), None)
 
-    def report(self, chore: Chore, error: Exception | None) -> None:
+    def report(self, chore: Chore, error: BaseException | None) -> None:
         if error is not None:
             message = str(error) if isinstance(error, RaykeeperError) else f"Storing logs failed: {error!r}."
             if not self._failing:
@@ -53,7 +53,7 @@ class Chore:
         self._work: Callable[[], None] | None = None
         self._running = False
         self._ended = False
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._failed_at = 0.0
         self._pause = 0.0
 
@@ -88,7 +88,7 @@ class Chore:
         def attempt() -> None:
             try:
                 work()
-            except Exception as error:
+            except BaseException as error:
                 self._error = error.with_traceback(None)
             self._ended = True
             self._chores.finished.set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import threading
 import time
@@ -10,25 +11,31 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raykeeper.archive.keys import RunKey, cluster_name_from
-from raykeeper.archive.permissions import explain_denial
 from raykeeper.archive.records import ENDED, STOPPED
 from raykeeper.archive.store import Store
 from raykeeper.archive.writer import Writer
 from raykeeper.collect.chores import Chores
-from raykeeper.collect.discovery import Found, Signature, identify, log_dirs_of, log_dirs_under, signature_of
+from raykeeper.collect.discovery import (
+    Discovery,
+    Found,
+    Signature,
+    signature_of,
+)
 from raykeeper.collect.recorder import Recorder
 from raykeeper.collect.sites import live_site
 from raykeeper.collect.tree import Descriptors, LogTree
-from raykeeper.collect.watching import Hints, Watcher
+from raykeeper.collect.watching import Watcher
 from raykeeper.host.files import raise_open_file_limit
 from raykeeper.host.identity import host_facts
 from raykeeper.raycompat.layout import QUIET_MEANS_ENDED
-from raykeeper.raycompat.running import Daemon, running_daemons, versions_of
+from raykeeper.raycompat.running import versions_of
 from raykeeper.version import VERSION
 
 _DIRECTORY_FLUSH, _BUCKET_FLUSH = 0.5, 4.0
-_IDLE_TICK, _ROTATING_TICK = 0.1, 0.01
-_DISCOVERY, _PROCESS_SCAN, _DORMANT_CHECK = 0.3, 2.0, 60.0
+_IDLE_TICK = 0.2
+# Once a name has come or gone, look often for a while: rotation comes in bursts.
+_ALERT_TICK, _ALERT_FOR = 0.02, 0.5
+_DISCOVERY = 0.3
 _QUIET_AFTER_EXIT = 3.0
 _QUIET_AT_STOP = 0.5
 _MOST_OLD_AT_ONCE = 4
@@ -50,6 +57,19 @@ class Settings:
 class Outcome:
     runs: tuple[str, ...]
     unsaved: tuple[Path, ...]  # Session directories that are not wholly in the archive.
+    lost: tuple[str, ...] = ()  # Deleted files that were never stored.
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How recording is going."""
+
+    time: float
+    sessions: int = 0
+    lag: float = 0.0  # The age of the oldest output that may not be stored yet.
+    backlog: int = 0
+    gaps: int = 0
+    trouble: str | None = None
 
 
 @dataclass
@@ -62,39 +82,37 @@ class _Followed:
     is_old: bool = False
 
 
-@dataclass
-class _Dormant:
-    """Sealed and closed. It is recorded again if it changes."""
-
-    hints: Hints
-    signature: Signature | None
-    checked_at: float
-
-
 class Collector:
+    """`describe`, `follow` and `progress` are safe from any thread."""
+
     def __init__(self, store: Store, settings: Settings, say: Callable[[str], None]) -> None:
+        self.progress = Progress(time.time())
         self._store = store
         self._settings = settings
         self._say = say
         self._interval = settings.flush_interval or (_BUCKET_FLUSH if store.is_remote else _DIRECTORY_FLUSH)
         self._chores = Chores(say)
         self._watcher = Watcher(enabled=not settings.poll)
+        self._discovery = Discovery(
+            settings.temp_dirs, self._watcher, say, find_processes=settings.find_processes
+        )
         self._descriptors = Descriptors(0)
         self._host = {**host_facts(), "raykeeper_version": VERSION, "kernel": platform.release()}
         self._described: dict[str, str] = {}
         self._followed: dict[Found, _Followed] = {}
-        self._dormant: dict[Found, _Dormant] = {}
-        self._queued: list[Path] = []
-        self._refused: set[Path] = set()
-        self._elsewhere: set[Path] = set()
-        self._daemons: list[Daemon] = []
-        self._runs: dict[str, None] = {}
-        self._discovered_at = self._scanned_at = 0.0
+        self._queued: list[tuple[Found, Path]] = []
+        self._denied: set[Path] = set()  # Sessions with files that we may not read.
+        self._gaps: dict[str, int] = {}  # By run.
+        self._discovered_at = self._renamed_at = 0.0
 
     def describe(self, **facts: str) -> None:
-        """Store facts with every run that is being recorded. Safe from any thread."""
+        """Store facts with every run that is being recorded."""
         storable = {key: value.encode(errors="replace").decode() for key, value in facts.items()}
         self._described = {**self._described, **storable}
+
+    def follow(self, session_dir: Path) -> None:
+        if session_dir not in self._discovery.temp_dirs:
+            self._discovery.temp_dirs = (session_dir, *filter(os.path.exists, self._discovery.temp_dirs))
 
     def run(self, stop: threading.Event, drain_seconds: float = 20) -> Outcome:
         """Record until told to stop. Then drain and seal, unless the store stalls for `drain_seconds`."""
@@ -103,7 +121,8 @@ class Collector:
             while not stop.is_set():
                 self._turn()
             self._linger()
-            return self._drain(drain_seconds)
+            self._drain(drain_seconds)
+            return self._outcome()
         finally:
             for followed in self._followed.values():
                 followed.recorder.close()
@@ -120,37 +139,42 @@ class Collector:
             if time.time() - quiet_from >= _QUIET_AT_STOP:
                 return
 
-    def _drain(self, patience: float) -> Outcome:
+    def _drain(self, patience: float) -> None:
         self._chores.hurry = True
         self._watcher.poll()
-        self._scanned_at = 0.0
         # One that is already sealing has stopped looking, so it may have to be opened once more.
-        again = {followed.log_dir for followed in self._followed.values() if followed.recorder.ending}
+        again = {found: one.log_dir for found, one in self._followed.items() if one.recorder.ending}
         self._discover(time.time(), thorough=True)
         progress_at = time.time()
         while (self._followed or self._queued) and time.time() - progress_at < patience:
             self._open_queued(now := time.time())
-            for followed in self._followed.values():
-                followed.recorder.end(STOPPED, now)
+            for found, followed in self._followed.items():
+                followed.recorder.end(STOPPED, now, early=bool(self._discovery.daemons_in(found)))
                 progress_at = max(progress_at, followed.recorder.progress_at)
             self._step(now)
-            for log_dir in again - {followed.log_dir for followed in self._followed.values()}:
-                again.remove(log_dir)
-                self._queued.append(log_dir)
+            self._queued += [(found, again.pop(found)) for found in again.keys() - self._followed.keys()]
             if self._followed:
-                self._wait(_IDLE_TICK)
-        unsaved = [f.log_dir for f in self._followed.values() if not f.recorder.saved]
-        sessions = [log_dir.parent for log_dir in (*unsaved, *self._queued)]
-        return Outcome(tuple(self._runs), tuple(dict.fromkeys([*sessions, *self._refused])))
+                self._wait(_ALERT_TICK)
+
+    def _outcome(self) -> Outcome:
+        unsaved = [one for one in self._followed.values() if not one.recorder.saved]
+        log_dirs = [*(one.log_dir for one in unsaved), *(log_dir for _, log_dir in self._queued)]
+        sessions = [*(log_dir.parent for log_dir in log_dirs), *self._denied, *self._discovery.refused]
+        lost = [path for one in unsaved for path in one.recorder.deleted_and_unsaved()]
+        return Outcome(tuple(self._gaps), tuple(dict.fromkeys(sessions)), tuple(lost))
 
     def _turn(self) -> None:
         now = time.time()
-        rotating = self._watcher.poll()
+        if self._watcher.poll():
+            self._renamed_at = now
         if not 0 <= now - self._discovered_at < _DISCOVERY:
             self._discover(now)
+            self._report(now)
         self._open_queued(now)
         self._step(now)
-        self._wait(_ROTATING_TICK if rotating else min(_IDLE_TICK, self._interval))
+        self._wait(
+            _ALERT_TICK if 0 <= now - self._renamed_at < _ALERT_FOR else min(_IDLE_TICK, self._interval)
+        )
 
     def _wait(self, seconds: float) -> None:
         self._chores.finished.wait(seconds)
@@ -159,52 +183,50 @@ class Collector:
     def _step(self, now: float) -> None:
         for found, followed in list(self._followed.items()):
             recorder = followed.recorder
-            recorder.facts = self._facts(followed)
+            # A session that ended before we came is not this pod's or this Slurm job's.
+            host = {"host": self._host.get("host", "")} if followed.is_old else self._host
+            recorder.facts = {**host, **dict(followed.versions), **self._described}
             held = sum(other.recorder.held for other in self._followed.values())
             recorder.step(now, may_flush=held < _MOST_HELD)
+            self._gaps[recorder.run.run] = recorder.gaps
+            self._mention_denials(followed)
             if recorder.done:
                 recorder.close()
                 del self._followed[found]
-                self._dormant[found] = _Dormant(recorder.harvest.tree.hints, followed.signature, now)
-                if recorder.pruned:
-                    self._watcher.forget(recorder.harvest.tree.hints)
-                    self._dormant[found] = _Dormant(Hints(), None, now)
+                signature = None if recorder.pruned else followed.signature
+                self._discovery.rest(found, recorder.harvest.tree.hints, signature, now)
 
-    def _facts(self, followed: _Followed) -> dict[str, str]:
-        # A session that ended before we came is not this pod's or this Slurm job's.
-        host = {"host": self._host.get("host", "")} if followed.is_old else self._host
-        return {**host, **dict(followed.versions), **self._described}
+    def _mention_denials(self, followed: _Followed) -> None:
+        session, denied = followed.log_dir.parent, followed.recorder.harvest.denied
+        if not denied:
+            self._denied.discard(session)
+        elif session not in self._denied:
+            self._denied.add(session)
+            self._say(next(iter(denied.values())))
+
+    def _report(self, now: float) -> None:
+        recorders = [followed.recorder for followed in self._followed.values()]
+        self.progress = Progress(
+            time=now,
+            sessions=len(recorders),
+            lag=max([0.0, *(now - recorder.stored_at for recorder in recorders)]),
+            backlog=sum(recorder.harvest.backlog + recorder.held for recorder in recorders),
+            gaps=sum(self._gaps.values()),
+            trouble=self._chores.trouble,
+        )
 
     def _discover(self, now: float, *, thorough: bool = False) -> None:
         self._discovered_at = now
-        if not 0 <= now - self._scanned_at < _PROCESS_SCAN:
-            self._scanned_at, self._daemons = now, running_daemons()
-            if self._settings.find_processes:
-                self._elsewhere = {d for d in self._elsewhere | log_dirs_of(self._daemons) if identify(d)}
-        present = {found: log_dir for log_dir in self._candidates() if (found := identify(log_dir))}
+        awake = self._discovery.awake(now, thorough=thorough)
         for found, followed in self._followed.items():
-            if not followed.recorder.ending and (found not in present or self._has_ended(found, now)):
+            if not followed.recorder.ending and (found not in awake or self._has_ended(found, now)):
                 followed.signature = signature_of(followed.log_dir)
                 followed.recorder.end(ENDED, now)
-        for found, dormant in list(self._dormant.items()):
-            if found not in present or self._has_woken(dormant, present[found], now, thorough):
-                self._watcher.forget(self._dormant.pop(found).hints)
-        self._queued = [d for f, d in present.items() if f not in self._followed and f not in self._dormant]
-
-    def _candidates(self) -> list[Path]:
-        candidates = list(self._elsewhere)
-        for temp_dir in self._settings.temp_dirs:
-            try:
-                candidates += log_dirs_under(temp_dir)
-                self._refused.discard(temp_dir)
-            except OSError as error:
-                self._refuse(temp_dir, error)
-        return candidates
+        self._queued = [(found, log_dir) for found, log_dir in awake.items() if found not in self._followed]
 
     def _has_ended(self, found: Found, now: float) -> bool:
         followed = self._followed[found]
-        daemons = [daemon for daemon in self._daemons if identify(daemon.log_dir) == found]
-        if daemons:
+        if daemons := self._discovery.daemons_in(found):
             followed.was_running = True
             followed.versions = followed.versions or tuple(versions_of(daemons[0]).items())
             raylets = [daemon.pid for daemon in daemons if daemon.program == "raylet"]
@@ -214,52 +236,29 @@ class Collector:
         quiet = now - followed.recorder.harvest.changed_at
         return quiet > (_QUIET_AFTER_EXIT if followed.was_running else QUIET_MEANS_ENDED)
 
-    def _has_woken(self, dormant: _Dormant, log_dir: Path, now: float, thorough: bool) -> bool:
-        if dormant.hints:
-            return True
-        if dormant.signature is None or (0 <= now - dormant.checked_at < _DORMANT_CHECK and not thorough):
-            return False
-        dormant.checked_at = now
-        return signature_of(log_dir) != dormant.signature
-
     def _open_queued(self, now: float) -> None:
         """Old sessions take turns. One that is new, which sorts first, never waits behind them."""
         while self._queued:
-            log_dir = self._queued[0]
+            found, log_dir = self._queued[0]
             crowded = sum(followed.is_old for followed in self._followed.values()) >= _MOST_OLD_AT_ONCE
             if crowded and now - signature_of(log_dir).modified > QUIET_MEANS_ENDED:
                 return
             self._queued.pop(0)
             try:
-                self._follow(log_dir, now)
-                self._refused.discard(log_dir.parent)
+                self._open(found, log_dir, now)
+                self._discovery.refused.pop(log_dir.parent, None)
             except FileNotFoundError:
                 pass
             except OSError as error:
-                self._refuse(log_dir.parent, error)
+                self._discovery.refuse(log_dir.parent, log_dir, error)
 
-    def _follow(self, log_dir: Path, now: float) -> None:
-        found = identify(log_dir)
-        if found is None or found in self._followed:
-            return
-        if dormant := self._dormant.pop(found, None):
-            self._watcher.forget(dormant.hints)
+    def _open(self, found: Found, log_dir: Path, now: float) -> None:
+        self._discovery.wake(found)
         tree = LogTree(log_dir, self._watcher, self._descriptors)
         run = RunKey(self._settings.cluster, cluster_name_from(log_dir.parent.name))
         writer = Writer(self._store, run, live_site(tree, self._host.get("host", "")))
         recorder = Recorder(self._store, writer, tree, self._chores, interval=self._interval, now=now)
         self._followed[found] = followed = _Followed(recorder, log_dir)
-        self._runs[run.run] = None
         if self._has_ended(found, now):
             followed.is_old, followed.signature = True, signature_of(log_dir)
             recorder.end(ENDED, now)
-
-    def _refuse(self, path: Path, error: OSError) -> None:
-        if path not in self._refused:
-            self._refused.add(path)
-            denied = isinstance(error, PermissionError)
-            self._say(
-                explain_denial("read", path, "--temp-dir")
-                if denied
-                else f"Cannot read {path}: {error.strerror}."
-            )

@@ -80,6 +80,8 @@ class Follower:
         truncated = shrank_to is not None and shrank_to < before.size
         if shrank_to is not None and not truncated and not before.snapshot:
             builder.gaps.append(Gap("truncated", "It was truncated before it had been read.", before.path))
+        # A new version can differ from the last in its middle alone.
+        truncated |= before.snapshot and 0 < before.size == size and before.modified != file.modified_ns / 1e9
         while True:
             stream = self.stream
             wanted = 0 if is_full(builder) else min(MAX_FRAME, max(0, size - stream.size))

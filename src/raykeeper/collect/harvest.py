@@ -15,11 +15,12 @@ from raykeeper.collect.resuming import Past, find_stream
 from raykeeper.collect.tree import Changes, LogFile, LogTree
 from raykeeper.raycompat.layout import logical_name, lost_its_start
 
-# A deleted file's writer may still have it open.
+# A deleted file's writer may still have it open. Small ones are held to the end, others until quiet.
 _AFTERLIFE = 5.0
+_SMALL_FILE, _MOST_LINGERING = 4 << 20, 256
 _MOST_PINNED = 1 << 30
 # Seconds between looks at every file, for each file there is. inotify misses other hosts' writes.
-_SWEEP_WATCHED, _SWEEP_POLLED = 2e-3, 5e-4
+_SWEEP_WATCHED, _SWEEP_POLLED = 4e-3, 5e-4
 _RECENT = 120.0
 ROTATED_AWAY = "Rotation may have deleted parts of it before they were read."
 
@@ -28,6 +29,7 @@ class Harvest:
     def __init__(self, tree: LogTree, writer: str, now: float) -> None:
         self.tree = tree
         self.changed_at = now
+        self.denied: dict[str, str] = {}  # What we may not read, and why.
         self._writer = writer
         self._followers: dict[LogFile, Follower] = {}
         self._waiting: set[Follower] = set()
@@ -153,6 +155,11 @@ class Harvest:
                 self._recent.add(follower)
         for path, reason in changes.skipped.items():
             self._declare("skipped", reason, path)
+        for path, reason in changes.denied.items():
+            self._declare("unreadable", reason, path)
+        self.denied.update(changes.denied)
+        for file in changes.opened:
+            self.denied.pop(file.path, None)
 
     def _take(self, follower: Follower, builder: SegmentBuilder, now: float) -> bool:
         descriptor = self.tree.descriptor_of(follower.file)
@@ -163,7 +170,7 @@ class Harvest:
             return follower.take(descriptor, builder, now)
         except OSError as error:
             follower.report(builder, now)
-            self._declare("unreadable", f"Reading it failed: {error.strerror}.", follower.file.path)
+            self._declare("failed", f"Reading it failed: {error.strerror}.", follower.file.path)
             return True
         finally:
             if follower.stream.id != before.id and not before.snapshot:
@@ -171,7 +178,15 @@ class Harvest:
 
     def _is_spent(self, file: LogFile, now: float, last: bool) -> bool:
         follower = self._followers[file]
-        return follower not in self._waiting and (last or not 0 <= now - follower.changed_at < _AFTERLIFE)
+        if follower in self._waiting:
+            return False
+        cheap_to_hold = file.size < _SMALL_FILE and len(self.tree.adrift) < _MOST_LINGERING
+        if last or file.descriptor is None:
+            return True
+        return (
+            not (follower.stream.rank == 0 and cheap_to_hold)
+            and not 0 <= now - follower.changed_at < _AFTERLIFE
+        )
 
     def _retire(self, follower: Follower, now: float) -> None:
         file = follower.file

@@ -34,7 +34,7 @@ from raykeeper.collect.roster import Roster
 from raykeeper.collect.sites import copy_site, live_site, node_ids_in
 from raykeeper.collect.tree import Descriptors, LogFile, LogTree
 from raykeeper.collect.watching import Watcher
-from raykeeper.errors import RaykeeperError
+from raykeeper.errors import DamageError, RaykeeperError
 from raykeeper.raycompat.layout import (
     LOGS_THAT_NAME_THE_SESSION,
     SESSION_NAME,
@@ -59,7 +59,7 @@ class Imported:
 
 def import_log_dir(store: Store, cluster: str, log_dir: Path) -> Imported:
     with contextlib.closing(LogTree(log_dir, Watcher(enabled=False), Descriptors(_OPEN_AT_ONCE))) as tree:
-        skipped = tree.look_at_all().skipped
+        changes = tree.look_at_all()
         files = sorted(tree.files.values(), key=lambda file: (-logical_name(file.path)[1], file.path))
         node_ids = node_ids_in(tree)
         own_site = copy_site(node_ids[0]) if node_ids else _site_from_content(tree, files)
@@ -68,10 +68,11 @@ def import_log_dir(store: Store, cluster: str, log_dir: Path) -> Imported:
             raise RaykeeperError(
                 f"{run.run} was pruned from cluster {cluster}. Import it with another --cluster."
             )
-        sites = _known_sites(store, run, node_ids, live_site(tree, socket.gethostname())) or [own_site]
+        sites = _known_sites(store, run, tree, node_ids, own_site)
         job = _Import(tree, Reader(store, run, sites), Writer(store, run, sites[0]))
-        for path, reason in skipped.items():
-            job.declare("skipped", reason, path)
+        for reason, paths in (("skipped", changes.skipped), ("unreadable", changes.denied)):
+            for path, detail in paths.items():
+                job.declare(reason, detail, path)
         for file in files:
             job.take(file)
         job.seal()
@@ -94,15 +95,42 @@ def _run_name(tree: LogTree, site: str) -> str:
     return f"session_unnamed_{site}"
 
 
-def _known_sites(store: Store, run: RunKey, node_ids: Sequence[str], same_directory: str) -> list[str]:
+def _known_sites(store: Store, run: RunKey, tree: LogTree, node_ids: Sequence[str], own: str) -> list[str]:
+    """The sites that hold this directory already, or else the one to begin."""
+    live = live_site(tree, socket.gethostname())
     lives = [heard.summary.life for heard in read_summaries(store, run)]
-    return sorted(
-        {
-            life.site
-            for life in lives
-            if life.site == same_directory or any(node.get("id") in node_ids for node in life.nodes)
-        }
-    )
+    nodeless = {life.site for life in lives} - {life.site for life in lives if life.nodes}
+    sites = {life.site for life in lives if life.site in (live, own)}
+    sites |= {life.site for life in lives if any(node.get("id") in node_ids for node in life.nodes)}
+    sites |= {site for site in nodeless - sites if _shares_a_file(tree, Reader(store, run, [site]))}
+    # With no node id to join them by, a later collector finds only the site that it would make itself.
+    return sorted(sites) or [own if node_ids or not any(file.size for file in tree.files.values()) else live]
+
+
+def _shares_a_file(tree: LogTree, reader: Reader) -> bool:
+    for file in tree.files.values():
+        stored = reader.generations.get((FILE_CHANNEL, escape_path(logical_name(file.path)[0])), ())
+        descriptor = tree.descriptor_of(file) if file.size and stored else None
+        if descriptor is not None and any(
+            g.size and _agree(reader, g, descriptor, file.size) for g in stored
+        ):
+            return True
+    return False
+
+
+def _agree(reader: Reader, generation: Generation, descriptor: int, size: int) -> bool:
+    """Whether the shorter of a stored generation and an open file is the start of the other."""
+    shared = min(size, generation.size)
+    whole = shared == generation.size
+    stored = generation.longest.fingerprint if whole else reader.fingerprint_at(generation, shared)
+    return stored == file_fingerprint(descriptor, shared)
+
+
+def _is_intact(reader: Reader, generation: Generation) -> bool:
+    try:
+        return sum(map(len, reader.read(generation))) == generation.size
+    except DamageError:
+        return False
 
 
 class _Import:
@@ -146,7 +174,7 @@ class _Import:
                 return
             self._streams.pop(stream.id)
             follower.resume(replace(stream, seen=min(stream.seen, file.size)))
-        elif fresh.snapshot and any(other.latest.modified >= fresh.modified for other in known):
+        elif fresh.snapshot and any(other.latest.modified > fresh.modified for other in known):
             return
         while not follower.take(descriptor, self._builder, time.time()):
             self._flush()
@@ -177,15 +205,9 @@ class _Import:
     ) -> Iterator[Generation]:
         """The stored generations that are this file at an earlier or a later time, likeliest first."""
         for other in sorted(known, key=lambda other: (other.size != size, other.latest.path != fresh.path)):
-            shared = min(size, other.size)
-            if not shared and size != other.size and other.latest.path != fresh.path:
+            if not min(size, other.size) and size != other.size and other.latest.path != fresh.path:
                 continue
-            stored = (
-                other.longest.fingerprint
-                if shared == other.size
-                else self._reader.fingerprint_at(other, shared)
-            )
-            if stored == file_fingerprint(descriptor, shared):
+            if _agree(self._reader, other, descriptor, size) and _is_intact(self._reader, other):
                 yield other
 
     def _flush(self) -> None:

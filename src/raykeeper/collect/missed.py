@@ -26,7 +26,7 @@ class ArrivalLedger:
         fresh: Counter[str] = Counter()
         for path, count in arrivals.items():
             fresh[logical_name(path)[0]] += count
-        for path in (*(file.path for file in changes.opened), *changes.skipped):
+        for path in (*(file.path for file in changes.opened), *changes.skipped, *changes.denied):
             fresh[logical_name(path)[0]] -= 1
         for old_path, file in changes.moved:
             fresh[logical_name(old_path)[0]] += 1

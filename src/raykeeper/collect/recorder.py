@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from raykeeper.archive.catalog import summarise
 from raykeeper.archive.keys import RunKey
-from raykeeper.archive.records import ENDED, Life, Seal
+from raykeeper.archive.records import Life, Seal, Stream
 from raykeeper.archive.segment import SegmentBuilder
 from raykeeper.archive.store import Store
 from raykeeper.archive.writer import Writer
@@ -19,6 +19,7 @@ from raykeeper.collect.resuming import Past, read_past
 from raykeeper.collect.roster import Roster
 from raykeeper.collect.sites import node_ids_in
 from raykeeper.collect.tree import LogTree
+from raykeeper.host.memory import return_free_memory
 
 _SUMMARY_SPACING = 2.0
 _SHORTEST_BEAT, _FLUSHES_A_BEAT = 10.0, 8
@@ -50,13 +51,14 @@ class Recorder:
         )
         self._flushing, self._publishing, self._merging = Chore(chores), Chore(chores), Chore(chores)
         self._past: Past | None = None
+        self._unstored: list[Stream] = []
         self._was_sealed = False
         self._flushed_at, self._pause = now, 0.0
         self._complete_at = now
         self._published_at = 0.0
         self._summary_is_stale = False
         self._known_ids: set[int] = set()
-        self._ending: str | None = None
+        self._ending: Seal | None = None
         self._sealed = self._tidied = False
         nodes = node_ids_in(tree)
         self._flushing.start(lambda: setattr(self, "_past", read_past(store, writer.run, writer.site, nodes)))
@@ -79,20 +81,20 @@ class Recorder:
         merged = self._merging.idle or self._merging.failures > 0
         return self.saved and self._tidied and self._publishing.idle and merged
 
-    def end(self, reason: str, now: float) -> None:
+    def end(self, reason: str, now: float, *, early: bool = False) -> None:
         """Store what the files hold now, then seal."""
         if self._ending is None:
             # Twice: a file that is renamed during one look can escape it.
             self.harvest.look(now, everywhere=True)
             self.harvest.look(now, everywhere=True)
-            self._ending, self.progress_at = reason, now
+            self._ending, self.progress_at = Seal(now, reason, early), now
 
     def step(self, now: float, *, may_flush: bool = True) -> None:
         for chore in (self._flushing, self._publishing, self._merging):
             if chore.tend(now):
                 self.progress_at = now
         if self._flushing.idle:
-            self.held, self.stored_at = 0, self._complete_at
+            self.held, self.stored_at, self._unstored = 0, self._complete_at, []
             if self._past is not None:
                 self._resume(self._past, now)
         due = not 0 <= now - self._flushed_at < self._pause
@@ -107,6 +109,11 @@ class Recorder:
         elif (due or self.ending) and may_flush and not self._sealed:
             self._flush(now)
         self._keep_house(now)
+
+    def deleted_and_unsaved(self) -> list[str]:
+        """The files that only this process still has."""
+        held = {file.path for file in self.harvest.tree.adrift} if not self.saved else set()
+        return sorted(held | {stream.path for stream in self._unstored if stream.gone})
 
     def close(self) -> None:
         self.harvest.tree.close()
@@ -133,6 +140,7 @@ class Recorder:
             self._complete_at = now
         self.roster.learn(builder.streams)
         self.gaps += len(builder.gaps)
+        self._unstored = builder.streams
         self._sealed = self.ending and not behind
         first = self._writer.flushes == 0
         if first and self._sealed and not builder and self._was_sealed:
@@ -140,7 +148,7 @@ class Recorder:
             return
         life = replace(self._life, facts=dict(self.facts), nodes=self.roster.nodes)
         if self._sealed:
-            life = replace(life, seal=Seal(now, self._ending or ENDED))
+            life = replace(life, seal=self._ending)
         if first or life != self._life:
             self._life = replace(life, time=max(now, life.time))
             builder.lives.append(self._life)
@@ -172,3 +180,4 @@ class Recorder:
         summary = summarise(life, self.harvest.streams(), flushes=self._writer.flushes, gaps=self.gaps)
         self._published_at, self._summary_is_stale = now, False
         self._publishing.start(lambda: self._writer.publish(summary))
+        return_free_memory()

@@ -26,6 +26,8 @@ def find_sources(path: Path, complain: Callable[[str], None]) -> Iterator[Source
     real = Path(os.path.realpath(path))
     if real.is_dir():
         yield from _in_tree(real, str(path), complain, 0)
+    elif real.is_file() and looks_like_log_dir([real.name]):
+        complain(f"{path} is a single log. Import the directory that holds it.")
     elif real.is_file():
         yield from _in_file(real, str(path), complain, 0)
     else:
@@ -48,10 +50,15 @@ def _in_file(path: Path, shown_as: str, complain: Callable[[str], None], nesting
         yield from _in_tree(target, shown_as, complain, nesting + 1)
 
 
+def _holds_sessions(folder: Path) -> bool:
+    """A log that was copied beside them does not make a tree of nodes into one log directory."""
+    return any(is_session_name(name) for _, folders, _ in os.walk(folder) for name in folders)
+
+
 def _in_tree(root: Path, shown_as: str, complain: Callable[[str], None], nesting: int) -> Iterator[Source]:
     def unreadable(error: OSError) -> None:
         if isinstance(error, PermissionError):
-            complain(explain_denial("read", Path(error.filename), "a copy"))
+            complain(explain_denial("read", Path(error.filename), option=None))
         else:
             complain(f"Cannot read {error.filename}: {error.strerror}.")
 
@@ -61,7 +68,9 @@ def _in_tree(root: Path, shown_as: str, complain: Callable[[str], None], nesting
         folders.sort()
         if is_session_name(folder.name) and LOGS in folders:
             folders[:] = [LOGS]
-        elif (folder.name == LOGS and is_session_name(folder.parent.name)) or looks_like_log_dir(files):
+        elif (folder.name == LOGS and is_session_name(folder.parent.name)) or (
+            looks_like_log_dir(files) and not _holds_sessions(folder)
+        ):
             folders.clear()
             yield Source(folder, shown)
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import heapq
 import os
 import stat
@@ -11,6 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from raykeeper.archive.keys import MARKER
 from raykeeper.archive.permissions import explain_denial
 from raykeeper.archive.records import FINGERPRINT_WINDOW
 from raykeeper.collect.watching import Hints, Watcher
@@ -46,6 +48,7 @@ class Changes:
     moved: list[tuple[str, LogFile]] = field(default_factory=list)  # With the path that it had.
     touched: set[LogFile] = field(default_factory=set)
     skipped: dict[str, str] = field(default_factory=dict)  # Path to reason.
+    denied: dict[str, str] = field(default_factory=dict)  # Likewise, for what we were meant to read.
 
 
 class LogTree:
@@ -125,6 +128,18 @@ class LogTree:
         self._folders.clear()
 
     def _look(self, path: str) -> None:
+        try:
+            self._reconcile(path)
+        except FileNotFoundError:
+            pass
+        except NotRegularError:
+            self._changes.skipped[path] = "It is a link or a special file, and those are never opened."
+        except PermissionError:
+            self._changes.denied[path] = explain_denial("read", self.root / path, option=None)
+        except OSError as error:
+            self._changes.denied[path] = f"Cannot open {self.root / path}: {error.strerror}."
+
+    def _reconcile(self, path: str) -> None:
         status = self._status(path)
         known = self.files.get(path)
         if known and status and status.st_ino == known.number and stat.S_ISREG(status.st_mode):
@@ -144,26 +159,21 @@ class LogTree:
             self._drop_folder(path)
         if status is None or os.path.basename(path).startswith(".nfs"):
             return
-        try:
-            if stat.S_ISDIR(status.st_mode):
-                self._enter(path)
-            else:
-                self._arrive(path)
-        except FileNotFoundError:
-            pass
-        except NotRegularError:
-            self._changes.skipped[path] = "It is a link or a special file, and those are never opened."
-        except PermissionError:
-            self._changes.skipped[path] = explain_denial("read", self.root / path, "--temp-dir")
-        except OSError as error:
-            self._changes.skipped[path] = f"It cannot be opened: {error.strerror}."
+        if stat.S_ISDIR(status.st_mode):
+            self._enter(path)
+        else:
+            self._arrive(path)
 
     def _status(self, path: str) -> os.stat_result | None:
         folder, _, name = path.rpartition("/")
         try:
             return os.stat(name, dir_fd=self._folders[folder], follow_symlinks=False)
-        except (KeyError, OSError):
+        except KeyError:
             return None
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                return None
+            raise
 
     def _names_in(self, folder: str) -> list[str]:
         prefix = f"{folder}/" if folder else ""
@@ -214,6 +224,9 @@ class LogTree:
             self._changes.skipped[path] = f"The limits are {MAX_FOLDERS} folders, {MAX_DEPTH} deep."
             return
         parent, name = os.path.split(path)
+        if os.path.exists(self.root / path / MARKER):
+            self._changes.skipped[path] = "It is an archive, which must not record itself."
+            return
         self._add_folder(path, open_folder(name, self._folders[parent]))
         for child in self._names_in(path):
             self._look(child)

@@ -42,8 +42,11 @@ def export(selection: Selection, target: str | os.PathLike[str], pattern: str | 
                 _write(root, parts, log.reader.read(generation), generation.age_order[0])
             except DamageError as error:
                 damage.append(str(error))
+            except (FileExistsError, IsADirectoryError):
+                damage.append(f"{root.joinpath(*parts)} was not written: a file and a folder have one name.")
+                continue
             log_dirs[root.joinpath(*folder)] = None
-            files, size = files + 1, size + generation.size
+            files, size = files + 1, size + root.joinpath(*parts).stat().st_size
     gaps = selection.gaps(None if pattern is None else logs)
     return Exported(tuple(log_dirs), files, size, tuple(gaps), tuple(damage))
 
@@ -64,6 +67,8 @@ def _write(root: Path, parts: Sequence[str], chunks: Iterable[bytes], modified: 
             file.writelines(chunks)
         with contextlib.suppress(OverflowError):
             os.utime(path, (modified, modified))
+    except (FileExistsError, IsADirectoryError):
+        raise
     except PermissionError:
         raise RaykeeperError(explain_denial("write to", path.parent.absolute(), "DIR")) from None
     except OSError as error:

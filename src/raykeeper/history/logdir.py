@@ -54,9 +54,20 @@ class LogDirectory:
                 for part, path in zip(log.generations, log.paths, strict=True)
                 if part.seen > part.size and explained.isdisjoint(part.stream_ids)
             ]
+            declared = {gap.stream for gap in self.reader.gaps}
+            gaps += [
+                Gap("removed", "It was replaced while nothing watched it.", log.node, path, part.size)
+                for log in self.logs
+                for part, path in zip(log.generations, log.paths, strict=True)
+                if _was_displaced(part, path, log) and declared.isdisjoint(part.stream_ids)
+            ]
+        last = max([self.place.last_seen, *(log.modified for log in self.logs)])
+        when = f"{datetime.fromtimestamp(last):%Y-%m-%d %H:%M:%S}"
+        if state == "ended" and self.place.left_early:
+            gaps.append(
+                Gap("stopped", f"Recording was stopped at {when}, while Ray was still running.", node)
+            )
         if state == "silent":
-            last = max([self.place.last_seen, *(log.modified for log in self.logs)])
-            when = f"{datetime.fromtimestamp(last):%Y-%m-%d %H:%M:%S}"
             gaps.append(
                 Gap("silent", f"Its collector went silent at {when}. Anything later is missing.", node)
             )
@@ -98,6 +109,14 @@ class LogDirectory:
         if parsed.kind == "raylet":
             return next((node["id"] for node in self.nodes if node.get("life") == parsed.life), None)
         return None
+
+
+def _was_displaced(generation: Generation, path: str, log: LogFile) -> bool:
+    """A newer generation has the path or the inode with which a collector last saw this one."""
+    if generation.latest.gone or not generation.inodes:
+        return False
+    heirs = [other for other in log.generations if other.inodes & generation.inodes]
+    return unescape_path(generation.latest.path) != path or heirs[-1] is not generation
 
 
 def _labels(generations: list[Generation]) -> dict[str, str]:

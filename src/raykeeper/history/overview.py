@@ -50,6 +50,11 @@ class Place:
         summary, at = self.heard[-1]
         return (summary.last_write or at) if summary.life.seal else at
 
+    @property
+    def left_early(self) -> bool:
+        seal = self.newest.life.seal
+        return seal is not None and seal.early
+
     def ids(self, kind: str) -> set[str]:
         return {value for one in self.heard for value in one.summary.ids.get(kind, ())}
 
@@ -129,6 +134,6 @@ def describe_run(key: RunKey, places: Sequence[Place], now: float) -> Run:
         silent_nodes=sum(node.state == "silent" for node in nodes),
         files=sum(place.newest.files for place in places),
         size=sum(place.newest.size for place in places),
-        gaps=sum(place.newest.gaps for place in places) + states.count("silent"),
+        gaps=sum(place.newest.gaps + place.left_early for place in places) + states.count("silent"),
         facts=heads[-1] if heads else places[0].facts,
     )

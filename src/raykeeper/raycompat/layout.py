@@ -24,7 +24,7 @@ LOGS_THAT_NAME_THE_SESSION = ("raylet.out", "dashboard_agent.log", "dashboard.lo
 QUIET_MEANS_ENDED = 90.0
 _DEFAULT_BACKUP_COUNT = 5
 
-_ROTATED = re.compile(r"(.+)\.([1-9]\d{0,3})", re.DOTALL)
+_ROTATED = re.compile(r"(.+\.(?:log|out|err|txt))\.([1-9]\d{0,3})", re.DOTALL)
 # C++ components rotate x.log to x.1.log. Daemons are left out: there the number counts restarts.
 _ROTATED_INSIDE = re.compile(
     r"(python-core-\w+-[0-9a-f]+_\d+|(?:export_)?events/event_\w+)\.([1-9]\d{0,3})(\.log)"
@@ -72,7 +72,7 @@ def logical_name(path: str) -> tuple[str, int]:
     if inside := _ROTATED_INSIDE.fullmatch(path):
         return inside[1] + inside[3], int(inside[2])
     rotated = _ROTATED.fullmatch(path)
-    return (rotated[1], int(rotated[2])) if rotated and not rotated[1].endswith("/") else (path, 0)
+    return (rotated[1], int(rotated[2])) if rotated else (path, 0)
 
 
 def is_rewritten_in_place(name: str) -> bool:
