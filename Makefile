@@ -6,9 +6,12 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 # PROGRAM:PACKAGE, for each program that the system tests need from Debian.
-DEBIAN_TOOLS := ip:iproute2 ss:iproute2 nsenter:util-linux setpriv:util-linux unshare:util-linux
+DEBIAN_TOOLS := ip:iproute2 ss:iproute2 nsenter:util-linux setpriv:util-linux unshare:util-linux \
+	dockerd:docker.io systemd-analyze:systemd redis-server:redis-server
+# The same, from conda-forge.
+CONDA_TOOLS := minio:minio-server docker-compose:docker-compose
 
-.PHONY: help demo test lint test-system bench debian-tools minio
+.PHONY: help demo test lint test-system bench debian-tools conda-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' Makefile
@@ -25,7 +28,7 @@ lint: .venv/.has-dev ## Check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-system: .venv/.has-dev debian-tools minio ## Run the tests that need root or outside tools
+test-system: .venv/.has-dev debian-tools conda-tools .tools/wheels ## Run the tests that need root or outside tools
 	$(BIN)/python -m pytest -m system -rsfE $(ARGS)
 
 bench: .venv/.has-dev ## Measure raykeeper against its targets
@@ -54,11 +57,21 @@ debian-tools:
 		exit 1; \
 	fi
 
-minio:
-	@if [ -x .tools/minio/bin/minio ] || command -v minio >/dev/null; then :; \
-	elif command -v micromamba >/dev/null; then \
-		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/minio" -c conda-forge minio-server; \
-	else \
-		echo "The system tests need MinIO. Put minio on PATH, or install micromamba and this will fetch it." >&2; \
-		exit 1; \
-	fi
+conda-tools:
+	@for tool in $(CONDA_TOOLS); do \
+		program=$${tool%:*}; \
+		if [ -x ".tools/$$program/bin/$$program" ] || command -v "$$program" >/dev/null; then :; \
+		elif command -v micromamba >/dev/null; then \
+			micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/$$program" -c conda-forge "$${tool#*:}" || exit; \
+		else \
+			echo "The system tests need $$program. Put it on PATH, or install micromamba and this will fetch it." >&2; \
+			exit 1; \
+		fi; \
+	done
+
+# For the image build in the tests, which has no network.
+.tools/wheels: pyproject.toml constraints.txt | $(BIN)/pip
+	rm -rf $@ $@.partial
+	$(BIN)/python -m pip wheel --quiet --constraint constraints.txt --wheel-dir $@.partial . hatchling
+	rm $@.partial/raykeeper-*.whl
+	mv $@.partial $@
