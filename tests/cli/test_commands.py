@@ -195,8 +195,9 @@ def test_wrong_usage_exits_with_2(cli):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_help_has_an_example(cli, command):
-    assert f"raykeeper {command}".encode() in cli(command, "--help").stdout.partition(b"Example")[2]
+def test_help_has_an_example(command):
+    shown = subprocess.run([*RAYKEEPER, command, "--help"], capture_output=True, text=True).stdout
+    assert f"raykeeper {command}" in shown.partition("Example")[2]
 
 
 def test_help_imports_nothing_heavy():

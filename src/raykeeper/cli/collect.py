@@ -1,17 +1,21 @@
 from __future__ import annotations
 
 import os
-import shlex
-import signal
-import sys
 import threading
 from pathlib import Path
 
 import click
 
-from raykeeper.cli.options import archive_option, cluster_option, flush_interval_option
+from raykeeper.cli.options import (
+    archive_option,
+    cluster_option,
+    flush_interval_option,
+    metrics_host_option,
+    metrics_port_option,
+)
+from raykeeper.cli.recorders import mention_unsaved, require_linux, stop_on_signals
 from raykeeper.cli.terminal import say
-from raykeeper.errors import RaykeeperError, UsageError
+from raykeeper.errors import RaykeeperError
 
 _LINGER = 3.0
 
@@ -31,6 +35,8 @@ _LINGER = 3.0
 @cluster_option
 @archive_option
 @flush_interval_option
+@metrics_port_option
+@metrics_host_option
 def command(
     temp_dirs: tuple[Path, ...],
     once: bool,
@@ -38,6 +44,8 @@ def command(
     cluster: str | None,
     archive: str | None,
     flush_interval: float | None,
+    metrics_port: int | None,
+    metrics_host: str,
 ) -> None:
     """Copy Ray's logs to the archive as they are written, until SIGTERM or Ctrl-C.
 
@@ -48,9 +56,8 @@ def command(
       raykeeper collect --cluster training --archive s3://logs/ray
     """
     stop = threading.Event()
-    _stop_on_signals(stop)
-    if sys.platform != "linux":
-        raise UsageError("Recording needs Linux. Here, `raykeeper import` takes in logs that already exist.")
+    stop_on_signals(stop)
+    require_linux("collect")
 
     from raykeeper.archive.keys import check_cluster_name
     from raykeeper.archive.location import open_store, refuse_unwritable
@@ -72,26 +79,15 @@ def command(
         stop.set()
     else:
         say(f"Recording Ray's logs from {where} to {store.location}, as cluster {settings.cluster}.")
-    outcome = Collector(store, settings, say).run(stop)
-    if outcome.lost:
-        say(f"Lost, since they were deleted before the archive took them: {', '.join(outcome.lost[:10])}.")
+    collector = Collector(store, settings, say)
+    if metrics_port:
+        from raykeeper.supervise.metrics import Vitals, serve_metrics
+
+        serve_metrics(metrics_host, metrics_port, lambda: Vitals(settings.cluster, collector.progress))
+    outcome = collector.run(stop)
+    mention_unsaved(outcome, settings.cluster, store.location)
     if outcome.unsaved:
-        options = ["--cluster", settings.cluster, "--archive", store.location]
-        again = shlex.join(["raykeeper", "import", *map(str, outcome.unsaved), *options])
-        say(f"Some logs are not in the archive. Collect again, or run: {again}")
         os._exit(1)  # A store call that hangs would hang an orderly exit too.
     if once and not outcome.runs:
         raise RaykeeperError(f"No Ray session in {where}. Name Ray's temp dir with --temp-dir.")
     say(f"Stored and sealed: {', '.join(outcome.runs[-3:]) or 'nothing, since no Ray ran'}.")
-
-
-def _stop_on_signals(stop: threading.Event) -> None:
-    def on_signal(number: int, frame: object) -> None:
-        if number == signal.SIGINT:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C does not wait.
-        stop.set()
-
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        # Under nohup, a hang-up is to be ignored.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, on_signal)

@@ -16,7 +16,10 @@ from raykeeper.version import VERSION
 # Command name to module, in the order that --help shows. Each module defines `command`.
 COMMANDS = {
     "run": "run",
+    "start": "start",
     "collect": "collect",
+    "status": "status",
+    "stop": "stop",
     "ls": "ls",
     "logs": "logs",
     "export": "export",

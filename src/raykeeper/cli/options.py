@@ -36,3 +36,19 @@ flush_interval_option = click.option(
 )
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+metrics_port_option = click.option(
+    "--metrics-port",
+    metavar="PORT",
+    type=click.IntRange(1, 65535),
+    envvar="RAYKEEPER_METRICS_PORT",
+    help="Serve /metrics for Prometheus, /healthz and /readyz on this port.",
+)
+
+metrics_host_option = click.option(
+    "--metrics-host",
+    metavar="HOST",
+    default="0.0.0.0",
+    show_default=True,
+    help="The address to serve them on.",
+)

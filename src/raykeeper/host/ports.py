@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import random
 import socket
@@ -91,3 +92,14 @@ def _ephemeral_range() -> range:
     except (OSError, ValueError):
         low, high = 32768, 60999
     return range(low, high + 1)
+
+
+def is_listened_on(port: int) -> bool:
+    with socket.socket() as trial:
+        # As servers do, so that connections which are only winding down do not count.
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            trial.bind(("", port))
+        except OSError as error:
+            return error.errno == errno.EADDRINUSE
+    return False

@@ -31,6 +31,7 @@ class Process:
     group: int = field(compare=False)
     session: int = field(compare=False)
     exited: bool = field(compare=False)
+    stopped: bool = field(compare=False, default=False)
 
 
 def parse_stat(stat: bytes) -> Process:
@@ -47,6 +48,7 @@ def parse_stat(stat: bytes) -> Process:
         session=int(fields[3]),
         # The main thread shows as a zombie while other threads still run.
         exited=fields[0] in (b"Z", b"X") and int(fields[17]) <= 1,
+        stopped=fields[0] == b"T",
     )
 
 
@@ -78,8 +80,38 @@ def descendants_in(table: Iterable[Process], root: int, spare: Collection[Proces
 
 def descendants(spare: Collection[Process] = ()) -> list[Process]:
     """This process's descendants, zombies included. Call `adopt_orphans` first, or daemons escape."""
-    table = (observe(int(name)) for name in os.listdir("/proc") if name.isdigit())
-    return descendants_in(filter(None, table), os.getpid(), spare)
+    return descendants_in(all_processes(), os.getpid(), spare)
+
+
+def all_processes() -> list[Process]:
+    return list(filter(None, (observe(int(name)) for name in os.listdir("/proc") if name.isdigit())))
+
+
+def arguments_of(pid: int) -> list[str]:
+    try:
+        return os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).removesuffix("\0").split("\0")
+    except OSError:
+        return []
+
+
+def cpu_demand(pid: int) -> float:
+    """The seconds that a process's threads have spent running, or waiting for a CPU to run on."""
+    nanoseconds = 0
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError, ValueError):
+                nanoseconds += sum(
+                    map(int, Path(f"/proc/{pid}/task/{thread}/schedstat").read_bytes().split()[:2])
+                )
+    return nanoseconds / 1e9
+
+
+def pid_space() -> str:
+    """Names this boot and PID namespace. A pid that was noted under another name means nothing here."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    first = observe(1)
+    # The kernel reuses a namespace's number, but not together with the start time of its first process.
+    return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}/{first.started if first else ''}"
 
 
 def send(process: Process, signum: int) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
+import subprocess
 import sysconfig
 from pathlib import Path
 
@@ -30,3 +32,21 @@ def find_ray(driver: Path | None = None) -> Path:
 
 def _is_in_python_environment(program: Path) -> bool:
     return program.name.startswith("python") or (program.parent.parent / "pyvenv.cfg").exists()
+
+
+def ray_version(ray: Path) -> tuple[int, ...] | None:
+    """From the package's record where that is beside the program, since asking Ray takes a second."""
+    records = list(ray.resolve().parent.parent.glob("lib/python*/*-packages/ray-[0-9]*.dist-info"))
+    if len(records) == 1:
+        return parse_version(records[0].name)
+    try:
+        return parse_version(
+            subprocess.run([ray, "--version"], capture_output=True, text=True, timeout=60).stdout
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+
+
+def parse_version(text: str) -> tuple[int, ...] | None:
+    match = re.search(r"(\d+)\.(\d+)\.(\d+)", text)
+    return tuple(map(int, match.groups())) if match else None

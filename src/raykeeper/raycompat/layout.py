@@ -14,6 +14,7 @@ LOGS = "logs"
 COMMAND_OUT = "raykeeper-command.out"
 COMMAND_ERR = "raykeeper-command.err"
 RAY_START_LOG = "raykeeper-ray-start.log"
+EVENTS_LOG = "raykeeper-events-{host}.log"
 # In a temp dir: whoever started this Ray also records it.
 SELF_RECORDED_MARKER = ".raykeeper-recorded"
 

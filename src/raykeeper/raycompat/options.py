@@ -88,3 +88,20 @@ def head_arguments(options: StartOptions, temp_dir: str, ports: Mapping[str, int
         # Zero lets the kernel choose. By default every cluster on the host draws from one range.
         ours += ["--min-worker-port=0", "--max-worker-port=0"]
     return ["start", "--head", f"--temp-dir={temp_dir}", *ours, *options.words]
+
+
+DEFAULT_GCS_PORT = 6379
+EMBEDDED_STORE_SINCE = (2, 57)
+
+
+def supervised_options(words: Sequence[str]) -> StartOptions:
+    """Ray's own --block is left out: it ends the node if only the dashboard dies, and outlives a raylet."""
+    options = StartOptions(tuple(word for word in words if word != "--block"))
+    given = options.given()
+    if "--head" not in given and not given.get("--address"):
+        raise UsageError("Say which node to start: --head, or --address HOST:PORT to join a head.")
+    return options
+
+
+def embedded_store_environment(state_dir: str) -> dict[str, str]:
+    return {"RAY_gcs_storage": "rocksdb", "RAY_gcs_storage_path": state_dir}

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from raykeeper.host.processes import arguments_of
+
 _DAEMONS = ("raylet", "gcs_server")
 
 
@@ -40,9 +42,8 @@ def running_daemons() -> list[Daemon]:
                 continue
             # Reading a command line can block on a process that is stuck. A link to its program cannot.
             if os.path.basename(os.readlink(f"/proc/{name}/exe")).removesuffix(" (deleted)") in _DAEMONS:
-                arguments = os.fsdecode(Path(f"/proc/{name}/cmdline").read_bytes()).split("\0")
-                if daemon := parse_daemon(int(name), arguments):
-                    found.append(daemon)
+                daemon = parse_daemon(int(name), arguments_of(int(name)))
+                found += [daemon] if daemon else []
     return found
 
 

@@ -1,0 +1,91 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from raykeeper.cli.options import cluster_option, json_option
+from raykeeper.cli.recorders import require_linux
+from raykeeper.cli.reports import print_json, print_table, time_text
+from raykeeper.cli.terminal import one_line, say
+from raykeeper.errors import RaykeeperError
+
+if TYPE_CHECKING:
+    from raykeeper.supervise.records import NodeStatus
+
+_RESTARTS_SHOWN = 3
+
+
+@click.command("status", short_help="Show the supervised nodes.")
+@cluster_option
+@click.option(
+    "--address", metavar="HOST:PORT", help="Ask this head. [default: the head of this host's nodes]"
+)
+@click.option(
+    "--check", is_flag=True, help="Look at this host only, and exit with 1 unless its nodes are up."
+)
+@json_option
+def command(cluster: str | None, address: str | None, check: bool, as_json: bool) -> None:
+    """Show each node that `start` supervises: its health, its restarts, and how its recording is going.
+
+    \b
+    Example:
+      raykeeper status
+    """
+    require_linux("status")
+
+    import msgspec
+
+    from raykeeper.supervise.overview import survey
+    from raykeeper.supervise.reporting import WORKING
+
+    overview = survey(cluster, address, local_only=check)
+    if address and overview.problems:
+        raise RaykeeperError(
+            f"{overview.problems[0]} Check the address, and that you have the cluster's token."
+        )
+    nodes = sorted([*overview.local, *overview.remote], key=lambda node: (node.role, node.host, node.name))
+    if as_json:
+        heads = sorted(
+            (node for node in nodes if node.role == "head" and node.health in WORKING),
+            key=lambda n: n.updated,
+        )
+        print_json({"head": heads[-1].host if heads else None, "nodes": msgspec.to_builtins(nodes)})
+    elif nodes:
+        _show(nodes)
+    else:
+        say(
+            "No supervised node is running on this host. Start one with `raykeeper start`, or give --address."
+        )
+    for problem in overview.problems:
+        say(f"{problem} Nodes on other hosts are not shown.")
+    if check and not (overview.local and all(node.health in WORKING for node in overview.local)):
+        raise click.exceptions.Exit(1)
+
+
+def _show(nodes: list[NodeStatus]) -> None:
+    rows = [
+        (
+            node.name,
+            node.host,
+            node.role,
+            node.health,
+            time_text(node.since),
+            node.id and node.id[:12],
+            node.restart_count,
+            f"{node.archive.lag:.1f} s",
+            node.archive.gaps,
+        )
+        for node in nodes
+    ]
+    print_table(["NAME", "HOST", "ROLE", "HEALTH", "SINCE", "NODE", "RESTARTS", "LAG", "GAPS"], rows)
+    for node in nodes:
+        notes = list(filter(None, (node.detail, node.archive.trouble)))
+        notes += [
+            f"{time_text(restart.time)}  restarted the {restart.part}: {restart.reason}"
+            for restart in node.restarts[:_RESTARTS_SHOWN]
+        ]
+        if notes:
+            click.echo(
+                "\n  ".join([f"\n{one_line(node.name)} on {one_line(node.host)}:", *map(one_line, notes)])
+            )

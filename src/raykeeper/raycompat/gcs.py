@@ -1,0 +1,134 @@
+"""A small client of Ray's GCS. It imports no Ray, and works with every version from 2.9 on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from raykeeper.errors import RaykeeperError
+from raykeeper.raycompat.auth import find_token
+from raykeeper.raycompat.install import parse_version
+from raykeeper.raycompat.wire import Message, encode
+
+_NODES, _KV = "NodeInfoGcsService", "InternalKVGcsService"
+_NAMESPACE = b"raykeeper"
+_UNEXPECTED_TERMINATION = 2
+# Older versions take addresses in CheckAlive, and newer ones abort on anything but an id.
+_CHECKS_BY_ID = (2, 52)
+_CHANNEL_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.max_receive_message_length", 256 << 20),
+]
+
+
+class GcsError(RaykeeperError):
+    """The GCS did not answer."""
+
+
+class GcsRefusedError(GcsError):
+    """The GCS is there, and does not accept our token or the request."""
+
+
+class Gcs:
+    """For one thread at a time."""
+
+    def __init__(self, address: str, environ: Mapping[str, str], timeout: float = 2.0) -> None:
+        # Left alone, gRPC writes its own notes to standard error, and restarts its threads around a fork.
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        import grpc
+
+        self.address = address
+        self._grpc = grpc
+        self._environ = environ
+        self._timeout = timeout
+        self._channel: grpc.Channel | None = None
+        self._version: tuple[int, ...] = ()
+        self._send_token = True
+
+    def cluster_id(self) -> str:
+        return self._call(_NODES, "GetClusterId").string(2).hex()
+
+    def is_alive(self, node_id: str) -> bool:
+        """False for a node that is marked dead, and for one that this cluster has never known."""
+        node = bytes.fromhex(node_id)
+        self._version = (
+            self._version or parse_version(self._call(_NODES, "CheckAlive").string(2).decode()) or (0,)
+        )
+        if self._version >= _CHECKS_BY_ID:
+            return self._call(_NODES, "CheckAlive", encode((1, node))).string(3) == b"\x01"
+        known = map(Message, self._call(_NODES, "GetAllNodeInfo").strings[2])
+        return any(info.string(1) == node and info.numbers[7] == 0 for info in known)
+
+    def mark_dead(self, node_id: str, reason: str) -> None:
+        node = bytes.fromhex(node_id)
+        death = encode((1, _UNEXPECTED_TERMINATION), (2, reason.encode(errors="replace")))
+        try:
+            self._call(_NODES, "UnregisterNode", encode((1, node), (2, death)))
+        except GcsRefusedError:
+            # Before there was UnregisterNode, draining a node removed it.
+            self._call(_NODES, "DrainNode", encode((1, encode((1, node)))))
+
+    def put(self, key: str, value: bytes) -> None:
+        self._call(_KV, "InternalKVPut", encode((1, key.encode()), (2, value), (3, 1), (4, _NAMESPACE)))
+
+    def delete(self, key: str) -> None:
+        self._call(_KV, "InternalKVDel", encode((1, key.encode()), (2, _NAMESPACE)))
+
+    def values(self, prefix: str) -> list[bytes]:
+        keys = self._call(_KV, "InternalKVKeys", encode((1, prefix.encode()), (2, _NAMESPACE))).strings[2]
+        request = encode(*((1, key) for key in keys), (2, _NAMESPACE))
+        entries = self._call(_KV, "InternalKVMultiGet", request).strings[2] if keys else []
+        return [Message(entry).string(2) for entry in entries]
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+        # Whatever answers next may be another version.
+        self._channel, self._version = None, ()
+
+    def _call(self, service: str, method: str, request: bytes = b"") -> Message:
+        try:
+            return self._try(service, method, request)
+        except GcsRefusedError:
+            # A cluster with auth off may refuse a token just as one with auth on refuses its absence.
+            self._send_token = not self._send_token
+            return self._try(service, method, request)
+
+    def _try(self, service: str, method: str, request: bytes) -> Message:
+        grpc = self._grpc
+        token = find_token(self._environ) if self._send_token else None
+        metadata = [("authorization", f"Bearer {token}")] if token else []
+        try:
+            self._channel = self._channel or self._connect()
+            call = self._channel.unary_unary(f"/ray.rpc.{service}/{method}")
+            reply = Message(call(request, timeout=self._timeout, metadata=metadata))
+            status = Message(reply.string(1))
+        except grpc.RpcError as error:
+            code = error.code()
+            if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED):
+                raise GcsRefusedError(f"The GCS at {self.address} refuses us: {error.details()}") from None
+            # A fresh channel looks the name up again and does not back off.
+            self.close()
+            raise GcsError(f"The GCS at {self.address} does not answer.") from None
+        except (ValueError, OSError, KeyError) as error:
+            raise GcsRefusedError(
+                f"Cannot talk to the GCS at {self.address}: {type(error).__name__}."
+            ) from None
+        if status.numbers[1]:
+            raise GcsRefusedError(
+                f"The GCS at {self.address} says: {status.string(2).decode(errors='replace')}"
+            )
+        return reply
+
+    def _connect(self) -> Any:
+        if self._environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+            return self._grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
+        names = ("RAY_TLS_CA_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_SERVER_CERT")
+        credentials = self._grpc.ssl_channel_credentials(
+            *(Path(self._environ[n]).read_bytes() for n in names)
+        )
+        return self._grpc.secure_channel(self.address, credentials, _CHANNEL_OPTIONS)

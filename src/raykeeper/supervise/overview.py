@@ -1,0 +1,85 @@
+"""What `status` shows: this host's nodes from their slots, and the others from their head's GCS."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+
+from raykeeper.host.processes import pid_space
+from raykeeper.raycompat.gcs import Gcs, GcsError
+from raykeeper.supervise.probes import STATUS_PREFIX
+from raykeeper.supervise.records import NodeStatus
+from raykeeper.supervise.slots import Slot, all_slots
+
+_STALLED_AFTER, _SILENT_AFTER, _FORGOTTEN_AFTER = 20.0, 60.0, 86_400.0
+
+
+@dataclass(frozen=True)
+class Overview:
+    local: list[NodeStatus]
+    remote: list[NodeStatus]
+    problems: list[str]  # Why there may be nodes that are not shown.
+
+
+def occupied_slots(cluster: str | None = None) -> list[Slot]:
+    """The slots with a supervisor or a node running, as far as can be seen from here."""
+    return [
+        slot
+        for slot in all_slots()
+        if cluster in (None, slot.record.cluster)
+        and slot.record.pid_space == pid_space()
+        and (slot.is_supervised_here() or slot.has_live_node())
+    ]
+
+
+def survey(cluster: str | None, address: str | None, *, local_only: bool = False) -> Overview:
+    now = time.time()
+    local = [
+        judge_local(status, supervised=slot.is_supervised_here(), now=now)
+        for slot in occupied_slots(cluster)
+        if (status := slot.read_status())
+    ]
+    addresses = [address] if address else [node.gcs_address for node in local if node.health != "waiting"]
+    known = {(node.host, node.name) for node in local}
+    remote, problems = [], []
+    for gcs_address in () if local_only else dict.fromkeys(filter(None, addresses)):
+        try:
+            for node in _reported_to(gcs_address):
+                if (node.host, node.name) not in known and now - node.updated < _FORGOTTEN_AFTER:
+                    known.add((node.host, node.name))
+                    remote.append(judge_remote(node, now))
+        except GcsError as error:
+            problems.append(str(error))
+    return Overview(local, remote, problems)
+
+
+def judge_local(node: NodeStatus, *, supervised: bool, now: float) -> NodeStatus:
+    if not supervised:
+        detail = "Its supervisor has died. The same `raykeeper start` adopts it."
+        return replace(node, health="unsupervised", detail=detail, since=node.updated)
+    if now - node.updated > _STALLED_AFTER:
+        detail = f"Its supervisor, process {node.pid}, has stopped reporting."
+        return replace(node, health="silent", detail=detail, since=node.updated)
+    return node
+
+
+def judge_remote(node: NodeStatus, now: float) -> NodeStatus:
+    if now - node.updated > _SILENT_AFTER:
+        return replace(
+            node, health="silent", detail="It has stopped reporting to the head.", since=node.updated
+        )
+    return node
+
+
+def _reported_to(address: str) -> list[NodeStatus]:
+    nodes = []
+    with contextlib.closing(Gcs(address, os.environ)) as gcs:
+        for value in gcs.values(STATUS_PREFIX):
+            with contextlib.suppress(msgspec.MsgspecError):
+                nodes.append(msgspec.json.decode(value, type=NodeStatus))
+    return nodes

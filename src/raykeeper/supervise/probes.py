@@ -1,0 +1,122 @@
+"""Asks a node's parts whether they still work. Each probe has a thread, so none can delay supervision."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import random
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from raykeeper.host.processes import cpu_demand
+from raykeeper.raycompat.daemons import Raylet
+from raykeeper.raycompat.gcs import Gcs, GcsError, GcsRefusedError
+from raykeeper.supervise.health import Membership
+
+TIMEOUT = 5.0
+GCS_INTERVAL = 2.0
+# Each request adds a line to Ray's logs.
+HTTP_INTERVAL = 10.0
+STATUS_PREFIX = "node/"
+_WORKER_STATUS_INTERVAL = 10.0
+_BUSY_SHARE = 0.25
+
+
+class Probe:
+    """Counts how long a process has failed to answer. Until it has answered once, nothing is known."""
+
+    def __init__(
+        self, pid: int, ask: Callable[[], bool], interval: float, *, has_answered: bool = False
+    ) -> None:
+        self.has_answered = has_answered
+        self.silent_for = 0.0
+        self.busy = False
+        self._pid = pid
+        self._ask = ask
+        self._interval = interval
+        self._ended = threading.Event()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def end(self) -> None:
+        self._ended.set()
+
+    def forgive(self) -> None:
+        self.silent_for = 0.0
+
+    def _run(self) -> None:
+        pause = 0.0
+        last: tuple[float, float] | None = None  # The time and the CPU demand at the last failure.
+        while not self._ended.wait(pause):
+            if self._ask():
+                self.has_answered, self.silent_for, self.busy, last = True, 0.0, False, None
+            elif self.has_answered:
+                now, demand = time.monotonic(), cpu_demand(self._pid)
+                if last is not None:
+                    # If we were frozen along with it, that time is not its fault.
+                    self.silent_for += min(now - last[0], 2 * (TIMEOUT + pause))
+                    self.busy = demand - last[1] > _BUSY_SHARE * (now - last[0])
+                last = now, demand
+            pause = (self._interval if last is None else min(self._interval, 2)) * random.uniform(0.8, 1)
+
+
+def answers_http(address: tuple[str, int] | None) -> bool:
+    """Any reply shows that the server's loop turns, so this needs no token and no route."""
+    if address is None:
+        return False
+    try:
+        with contextlib.closing(http.client.HTTPConnection(*address, timeout=TIMEOUT)) as connection:
+            connection.request("GET", "/raykeeper-probe")
+            connection.getresponse().read(4096)
+    except (OSError, http.client.HTTPException):
+        return False
+    return True
+
+
+class GcsQuestion:
+    """Whether the GCS answers, and what it thinks of this node.
+
+    It also stores the node's status there. On a head that write is the real test: a GCS whose Redis
+    has gone still answers from memory.
+    """
+
+    def __init__(
+        self,
+        raylet: Raylet,
+        environ: Mapping[str, str],
+        status: Callable[[], tuple[str, bytes]],
+        *,
+        head: bool,
+    ) -> None:
+        self.membership: Membership = "unknown"
+        self._raylet = raylet
+        self._gcs = Gcs(raylet.gcs_address, environ, TIMEOUT)
+        self._status = status
+        self._write_interval = 0 if head else _WORKER_STATUS_INTERVAL
+        self._written_at = -_WORKER_STATUS_INTERVAL
+        self._was_alive = False
+        self._doubts = 0
+
+    def __call__(self) -> bool:
+        try:
+            membership = self._ask()
+            if time.monotonic() - self._written_at >= self._write_interval:
+                self._gcs.put(*self._status())
+                self._written_at = time.monotonic()
+        except GcsRefusedError:
+            membership = "unknown"
+        except GcsError:
+            membership = "unreachable"
+        self.membership = membership
+        return membership != "unreachable"
+
+    def _ask(self) -> Membership:
+        raylet = self._raylet
+        if raylet.node_id and self._gcs.is_alive(raylet.node_id):
+            self._was_alive = True
+            return "alive"
+        if raylet.cluster_id and self._gcs.cluster_id() != raylet.cluster_id:
+            return "replaced"
+        # Older versions of `ray start` return before the raylet has registered.
+        self._doubts += 1
+        return "dead" if raylet.node_id and (self._was_alive or self._doubts > 15) else "unknown"

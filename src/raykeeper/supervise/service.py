@@ -1,0 +1,82 @@
+"""`raykeeper start` from beginning to end: the supervisor with its collector, journal and metrics."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from raykeeper.archive.location import refuse_unwritable
+from raykeeper.archive.store import Store
+from raykeeper.collect.collector import Outcome
+from raykeeper.host import processes
+from raykeeper.supervise.journal import Journal
+from raykeeper.supervise.notify import Webhook
+from raykeeper.supervise.plan import NodePlan
+from raykeeper.supervise.recording import Recording
+from raykeeper.supervise.slots import Slot
+from raykeeper.supervise.supervisor import Supervisor
+
+# Docker kills 10 s after its SIGTERM.
+STOP_WITHIN = 9.0
+
+
+class Stop(threading.Event):
+    """Remembers when it was first set."""
+
+    at: float | None = None
+
+    def set(self) -> None:
+        self.at = self.at or time.monotonic()
+        super().set()
+
+
+@dataclass(frozen=True)
+class Service:
+    plan: NodePlan
+    store: Store
+    flush_interval: float | None
+    metrics: tuple[str, int] | None
+    webhook: Webhook | None
+
+    def run(
+        self, slot: Slot, stop: Stop, say: Callable[[str], None], finished: Callable[[Outcome], None]
+    ) -> None:
+        """`finished` learns what was archived, whether this returns or raises."""
+        plan = self.plan
+        if not slot.has_live_node():
+            refuse_unwritable(self.store)  # A running node needs its supervisor more than its archive.
+        processes.adopt_orphans()
+        slot.update(
+            must=True,
+            identity=plan.identity,
+            cluster=plan.cluster,
+            archive=self.store.location,
+            pid_space=processes.pid_space(),
+            supervisor=processes.observe(os.getpid()),
+        )
+        journal = Journal({"cluster": plan.cluster, "role": plan.role}, say, self.webhook)
+        recording = Recording(self.store, plan.cluster, self.flush_interval, say)
+        supervisor = Supervisor(slot, plan, journal, recording, stop)
+        if self.metrics:
+            from raykeeper.supervise.metrics import Vitals, serve_metrics
+
+            serve_metrics(
+                *self.metrics, lambda: Vitals(plan.cluster, recording.progress(), supervisor.reporter.status)
+            )
+        try:
+            supervisor.run()
+        finally:
+            deadline = (stop.at or time.monotonic()) + STOP_WITHIN
+            outcome = recording.finish(max(0.5, deadline - time.monotonic()))
+            if self.webhook:
+                self.webhook.wait(min(3, deadline - time.monotonic()))
+            for session in slot.folder.glob("session_*"):
+                if session.name in outcome.runs and session not in outcome.unsaved:
+                    shutil.rmtree(session, ignore_errors=True)
+            if slot.record.node is None:
+                slot.update(supervisor=None, restart_count=0, restarts=())
+            finished(outcome)

@@ -1,0 +1,126 @@
+"""Brings a node up: waits for what it needs, runs `ray start`, and makes sense of a failure."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import subprocess
+import time
+from collections.abc import Callable
+
+from raykeeper.errors import UsageError
+from raykeeper.host.ports import is_listened_on
+from raykeeper.raycompat.gcs import Gcs, GcsError, GcsRefusedError
+from raykeeper.raycompat.lifecycle import start_error
+from raykeeper.raycompat.start_errors import BAD_OPTION, classify
+from raykeeper.supervise.health import Fault, describe_exit
+from raykeeper.supervise.node import Node
+from raykeeper.supervise.plan import NodePlan
+from raykeeper.supervise.slots import Slot
+
+START_TIMEOUT = 300.0
+_HEAD_POLL = 1.0
+_HEAD_GONE_AFTER = 15.0
+_POLL, _POLLS_A_LOOK = 0.05, 10
+
+
+class Starter:
+    """`pause` passes time, and raises if the supervisor is told to stop."""
+
+    def __init__(self, slot: Slot, plan: NodePlan, pause: Callable[[float], None]) -> None:
+        self._slot = slot
+        self._plan = plan
+        self._pause = pause
+        self._head = Gcs(plan.head_address, plan.environment) if plan.head_address else None
+        self._cluster_id: str | None = None
+        self._options_checked = False
+
+    def wait_until_possible(self, waiting: Callable[[str], None]) -> None:
+        said = False
+        while obstacle := self._obstacle():
+            if not said:
+                self._check_options()
+                waiting(obstacle)
+            said = True
+            self._pause(_HEAD_POLL * random.uniform(0.5, 1))
+
+    def wait_until_started(self, node: Node, on_progress: Callable[[], None]) -> Fault | None:
+        began = head_seen = head_asked = time.monotonic()
+        polls = 0
+        while (status := node.start_status()) is None:
+            self._pause(_POLL)
+            now, polls = time.monotonic(), polls + 1
+            if polls % _POLLS_A_LOOK == 0:
+                node.learn_parts()
+                on_progress()
+            if self._head and now - head_asked > 3 * _HEAD_POLL:
+                aimed_at, head_asked = self._cluster_id, now
+                head_seen = now if self._head_answers() else head_seen
+                # `ray start` itself would go on trying for many minutes.
+                if now - head_seen > _HEAD_GONE_AFTER or (aimed_at and aimed_at != self._cluster_id):
+                    return Fault("start-failed", "node", "The head went away while this node was joining it.")
+            if now - began > START_TIMEOUT:
+                return Fault(
+                    "start-failed", "node", f"`ray start` has not finished in {START_TIMEOUT:.0f} s."
+                )
+        self._options_checked = True
+        node.learn_parts()
+        on_progress()
+        if status == 0:
+            no_raylet = Fault("start-failed", "node", "`ray start` succeeded, but left no raylet running.")
+            return None if node.record.raylet else no_raylet
+        error = self._plan.without_secrets(start_error(self.output()))
+        reason = f"`ray start` failed: {error}" if error else f"`ray start` {describe_exit(status)}."
+        return Fault("start-failed", "node", reason, classify(error), self._cluster_id)
+
+    def output(self) -> str:
+        try:
+            return self._slot.output.read_text(errors="replace")
+        except OSError:
+            return ""
+
+    def deliver_obituaries(self) -> list[str]:
+        """Tell each dead node's cluster, which would otherwise take up to a minute to notice."""
+        told, untold = [], []
+        for raylet, reason in self._slot.record.obituaries:
+            with contextlib.closing(Gcs(raylet.gcs_address, self._plan.environment, timeout=1.5)) as gcs:
+                try:
+                    if gcs.is_alive(raylet.node_id):
+                        gcs.mark_dead(raylet.node_id, f"raykeeper: {reason}")
+                        told.append(raylet.node_id)
+                except GcsRefusedError:
+                    pass
+                except GcsError:
+                    untold.append((raylet, reason))
+        if self._slot.record.obituaries:
+            self._slot.update(obituaries=tuple(untold[-1:]))
+        return told
+
+    def _obstacle(self) -> str | None:
+        if self._head and not self._head_answers():
+            return f"Waiting for the head at {self._head.address}."
+        if (port := self._plan.gcs_port) and is_listened_on(port):
+            return (
+                f"Waiting for port {port}, which another program has. End that one, or choose another --port."
+            )
+        return None
+
+    def _head_answers(self) -> bool:
+        try:
+            self._cluster_id = self._head.cluster_id() if self._head else None
+        except GcsRefusedError:
+            self._cluster_id = None  # It is there. `ray start` has the better words for what is wrong.
+        except GcsError:
+            return False
+        return True
+
+    def _check_options(self) -> None:
+        """Before what may be a long wait, have Ray reject a misspelt option."""
+        if not self._options_checked:
+            self._options_checked = True
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                argv, environment = [*self._plan.argv, "--help"], self._plan.environment
+                done = subprocess.run(argv, env=environment, capture_output=True, text=True, timeout=8)
+                if done.returncode == UsageError.exit_status:
+                    error = self._plan.without_secrets(start_error(done.stderr))
+                    raise UsageError(f"`ray start` failed: {error}\n{BAD_OPTION.fix}")

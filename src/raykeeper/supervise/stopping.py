@@ -1,0 +1,45 @@
+"""`raykeeper stop`: ends one supervised node, and nothing else on the host."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+from raykeeper.archive.location import open_store
+from raykeeper.collect.collector import Outcome
+from raykeeper.errors import RaykeeperError
+from raykeeper.host import processes
+from raykeeper.supervise.journal import Journal
+from raykeeper.supervise.node import Node
+from raykeeper.supervise.recording import Recording
+from raykeeper.supervise.service import STOP_WITHIN
+from raykeeper.supervise.slots import Slot
+
+
+def stop_slot(slot: Slot, say: Callable[[str], None]) -> Outcome | None:
+    """Ask its supervisor. If there is none, do its work, and give what was archived."""
+    supervisor = slot.record.supervisor
+    if supervisor and slot.is_supervised_here() and processes.terminate([supervisor], STOP_WITHIN + 5):
+        processes.send(supervisor, signal.SIGKILL)
+        processes.wait_for_exit([supervisor], 5)
+    if not slot.try_lock():
+        raise RaykeeperError(
+            f"{slot.name} still has a supervisor. If systemd or Docker restarts it, stop it there."
+        )
+    try:
+        record = slot.record
+        if record.node is None:
+            return None
+        recording = Recording(open_store(record.archive), record.cluster, None, say)
+        journal = Journal({"cluster": record.cluster, "role": record.identity.partition(" ")[0]}, say, None)
+        if record.node.session_dir:
+            journal.session_dir = Path(record.node.session_dir)
+            recording.follow(journal.session_dir)
+        raylet = record.node.raylet
+        journal.note("stopping", "Told to stop.", aloud=False, node=raylet.node_id if raylet else None)
+        if survivors := Node(slot, record.node).stop(gracefully=True):
+            raise RaykeeperError(f"Process {survivors[0].pid} of {slot.name} does not die, even of SIGKILL.")
+        return recording.finish(60)
+    finally:
+        slot.unlock()
