@@ -12,8 +12,8 @@ from raykeeper.raycompat.start_errors import BAD_OPTION
 from raykeeper.supervise.health import Fault
 
 # What has run for this long has recovered, and its next fault starts a new streak.
-STEADY_AFTER = 30.0
-FIRST_DELAY, LONGEST_DELAY = 1.0, 60.0
+STEADY_AFTER = 15.0
+FIRST_DELAY, LONGEST_DELAY = 0.5, 30.0
 
 
 @dataclass(frozen=True)
