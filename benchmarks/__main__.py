@@ -6,7 +6,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import collector, machines, reading
+from benchmarks import collector, machines, reading, supervisor
 from tests.testbed.isolation import enter_private_network, use_private_environment
 from tests.testbed.tools import Unavailable
 
@@ -18,6 +18,9 @@ BENCHMARKS = {
     "reading": reading.latency,
     "run": machines.run_overhead,
     "loss": machines.power_loss,
+    "recovery": supervisor.recovery,
+    "footprint": supervisor.footprint,
+    "throughput": supervisor.throughput,
 }
 
 
@@ -36,7 +39,7 @@ def main() -> None:
             use_private_environment(Path(scratch))
             try:
                 for what, result in BENCHMARKS[name](Path(scratch)):
-                    print(f"{name:8} {what:58} {result}", flush=True)
+                    print(f"{name:10} {what:58} {result}", flush=True)
             except Unavailable as lack:
                 print(f"{name:8} not measured: {lack}")
 
