@@ -6,7 +6,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import unquote_to_bytes
 
 from msgspec import Meta, Struct
@@ -125,6 +125,8 @@ class Summary(Struct, frozen=True, omit_defaults=True, kw_only=True):
     first_write: float = 0.0
     last_write: float = 0.0
     ids: dict[str, list[str]] = {}
+    prefixes: dict[str, list[str]] = {}  # For ids too many to list: each one starts with one of these.
+    tables: dict[str, list[dict[str, Any]]] = {}  # Small rows that a list of all runs needs.
 
 
 def fingerprint(read: Callable[[int, int], bytes], size: int) -> int:

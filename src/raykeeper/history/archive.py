@@ -14,6 +14,7 @@ from raykeeper.history.model import Run
 from raykeeper.history.refs import LAST, only, resolve, runs_named
 from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Selection
+from raykeeper.raycompat.state import Row
 
 _Listing = Mapping[RunKey, Sequence[Entry]]
 
@@ -43,6 +44,18 @@ class Archive:
         if named := runs_named(ref, listing):
             return [view.describe() for view in self._views({key: listing[key] for key in named})]
         return [self.find(ref, within).run]
+
+    def jobs(self, cluster: str | None = None) -> list[Row]:
+        """The jobs of all runs in brief, newest first: Ray's rows, with `run` and `cluster` added."""
+        listing = {
+            key: found for key, found in list_runs(self.store).items() if cluster in (None, key.cluster)
+        }
+        jobs = [
+            ((job["start_time"] or view.places[0].started * 1000), {**job, **view.key._asdict()})
+            for view in self._views(listing)
+            for job in view.jobs()
+        ]
+        return [job for _, job in sorted(jobs, key=lambda pair: pair[0], reverse=True)]
 
     def find(self, ref: str = LAST, within: str | None = None) -> Selection:
         """Resolve a REF, anywhere or within one run or cluster. Raises `RefError`."""

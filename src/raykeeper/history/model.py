@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 # "silent": its collector stopped without a seal. The machine died, or is cut off from the archive.
@@ -25,6 +25,8 @@ class Run:
     size: int
     gaps: int
     facts: Mapping[str, str]
+    jobs: int = 0
+    outcomes: Mapping[str, int] = field(default_factory=dict)  # How many jobs have each of Ray's statuses.
 
 
 @dataclass(frozen=True)

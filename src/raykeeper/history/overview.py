@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from raykeeper.archive.catalog import Heard
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.records import IMPORTED, STOPPED, Summary
+from raykeeper.history.endings import Ending, ending_of, settle_jobs
 from raykeeper.history.model import Node, Run, State
+from raykeeper.raycompat.state import Row
 
 _BEATS_TO_SILENCE = 3
 
@@ -57,6 +60,11 @@ class Place:
 
     def ids(self, kind: str) -> set[str]:
         return {value for one in self.heard for value in one.summary.ids.get(kind, ())}
+
+    def may_hold(self, kind: str, start: str) -> bool:
+        """Whether a task, actor or lease whose id starts so can be here."""
+        known = [*self.ids(kind), *(p for one in self.heard for p in one.summary.prefixes.get(kind, ()))]
+        return any(start.startswith(prefix) or prefix.startswith(start) for prefix in known)
 
     def state(self, now: float) -> State:
         last = self.heard[-1]
@@ -118,12 +126,29 @@ def describe_nodes(key: RunKey, place: Place, now: float) -> list[Node]:
     ]
 
 
+def run_ending(places: Sequence[Place], now: float) -> Ending | None:
+    if not places or any(place.state(now) == "live" for place in places):
+        return None
+    last = max(places, key=lambda place: place.heard[-1].at)
+    seal = last.newest.life.seal
+    when = max(place.last_seen for place in places)
+    return ending_of(last.state(now), when, seal=seal.reason if seal else None, early=last.left_early)
+
+
+def summarised_jobs(places: Sequence[Place], facts: Mapping[str, str], now: float) -> list[Row]:
+    heard = sorted((one for place in places for one in place.heard), key=lambda one: one.at)
+    accounts = [row for one in heard for row in one.summary.tables.get("jobs", ())]
+    return settle_jobs(accounts, run_ending(places, now), facts) if accounts else []
+
+
 def describe_run(key: RunKey, places: Sequence[Place], now: float) -> Run:
     """A run goes on without a node that it lost, so the directory that was heard from last decides."""
     states = [place.state(now) for place in places]
     nodes = [node for place in places for node in describe_nodes(key, place, now)]
     heads = [node.facts for node in nodes if node.role == "head"]
     last = max(places, key=lambda place: place.heard[-1].at)
+    facts = heads[-1] if heads else places[0].facts
+    jobs = summarised_jobs(places, facts, now)
     return Run(
         id=key.run,
         cluster=key.cluster,
@@ -135,5 +160,7 @@ def describe_run(key: RunKey, places: Sequence[Place], now: float) -> Run:
         files=sum(place.newest.files for place in places),
         size=sum(place.newest.size for place in places),
         gaps=sum(place.newest.gaps + place.left_early for place in places) + states.count("silent"),
-        facts=heads[-1] if heads else places[0].facts,
+        facts=facts,
+        jobs=len(jobs),
+        outcomes=dict(Counter(job["status"] for job in jobs)),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from raykeeper.archive.catalog import ID_PREFIX
 from raykeeper.archive.keys import RunKey
@@ -16,9 +16,11 @@ from raykeeper.history.selection import Kind, Selection
 
 LAST = "last"
 SHORTEST_PREFIX = 4
-_ID_KINDS: tuple[Kind, ...] = get_args(Kind)[1:]
+_ID_KINDS: tuple[Kind, ...] = ("node", "worker", "job", "submission")
 _PROCESS = re.compile(r"\[?([0-9A-Za-z.:_-]+?)\]?:(\d{1,10})")
+_HEX = re.compile(r"[0-9a-f]{4,80}")
 _MOST_SHOWN = 12
+_MOST_RUNS_OPENED = 25
 _MOST_UNSEALED_RUNS = 5
 
 
@@ -40,11 +42,12 @@ def resolve(ref: str, views: Sequence[RunView], location: str) -> Selection:
         hits = [*_ids(ref, views), *_run_prefixes(ref, views)]
         if not any(hit.exact for hit in hits):
             hits += [*_processes(ref, views), *_machines(ref, views)]
-        hits = hits or _ids_not_yet_summarised(ref, views)
+        hits = hits or _state_ids(ref, views) or _ids_not_yet_summarised(ref, views)
     if not hits:
         raise RefError(
-            f"Nothing in {location} matches {ref!r}. A REF is `last`, a cluster or run, a node, worker, job "
-            f"or submission id, at least {SHORTEST_PREFIX} of its first characters, or IP:PID. "
+            f"Nothing in {location} matches {ref!r}. A REF is `last`, a cluster or run, a node, worker, job, "
+            f"submission, actor, task or lease id, at least {SHORTEST_PREFIX} of its first characters, "
+            "or IP:PID. "
             "`raykeeper ls` lists the runs, and --in RUN searches one of them in full."
         )
     return only(ref, [hit.selection for hit in hits if hit.exact] or [hit.selection for hit in hits])
@@ -96,6 +99,45 @@ def _ids_in(view: RunView, places: Sequence[Place], kind: Kind, wanted: str) -> 
         for value in {log.labels.get(kind, "") for log in directory.logs}:
             if value and _matches(wanted, value):
                 yield _Hit(Selection(kind, value, view, directory.place.sites), value == wanted)
+
+
+def _state_ids(ref: str, views: Sequence[RunView]) -> list[_Hit]:
+    """Tasks, actors and leases. Summaries rule most runs out, unless they trail or had to be rebuilt."""
+    wanted = ref.lower()
+    if not _HEX.fullmatch(wanted):
+        return []
+    for sure in (True, False):
+        hits: list[_Hit] = []
+        for kind in ("actor", "task", "lease"):
+            if sure:
+                likely = [v for v in views if any(place.may_hold(kind, wanted) for place in v.places)]
+            else:
+                likely = [view for view in views if any(map(_may_be_behind, view.places))]
+            for view in likely[: _MOST_RUNS_OPENED if sure else _MOST_UNSEALED_RUNS]:
+                hits += _state_ids_in(view, kind, wanted)
+        if hits:
+            return hits
+    return []
+
+
+def _may_be_behind(place: Place) -> bool:
+    return not place.newest.life.seal or not place.newest.tables
+
+
+def _state_ids_in(view: RunView, kind: str, wanted: str) -> list[_Hit]:
+    state = view.state_about(kind, wanted)
+    found: Iterable[tuple[str, Kind, str]]
+    if kind == "lease":
+        found = ((lease, "worker", worker) for lease, worker in state.leases().items())
+    elif kind == "actor":
+        found = ((row["actor_id"], "actor", row["actor_id"]) for row in state.rows("actors").rows)
+    else:
+        found = ((task.task_id, "task", task.task_id) for task in state.task_briefs())
+    return [
+        _Hit(Selection(selected, value, view), name == wanted)
+        for name, selected, value in found
+        if name.startswith(wanted)
+    ]
 
 
 def _ids_not_yet_summarised(ref: str, views: Sequence[RunView]) -> list[_Hit]:

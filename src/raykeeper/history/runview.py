@@ -5,23 +5,54 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from raykeeper.archive.catalog import read_summaries
+from raykeeper.archive.catalog import ID_PREFIX, read_summaries
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.store import Entry, Store, fetch_each
 from raykeeper.history.logdir import LogDirectory
+from raykeeper.history.logfile import LogFile
 from raykeeper.history.model import Node, Run
-from raykeeper.history.overview import Place, describe_nodes, describe_run, group_places
+from raykeeper.history.overview import Place, describe_nodes, describe_run, group_places, summarised_jobs
+from raykeeper.history.state import RunState
+from raykeeper.raycompat.state import Row
+
+FEW_PLACES = 16
 
 
 class RunView:
     def __init__(self, store: Store, key: RunKey, listed: Sequence[Entry] | None = None) -> None:
         self.key = key
         self.places = group_places(read_summaries(store, key, listed))
+        self.revision = 0  # Counts refreshes.
         self._store = store
+        self._states: dict[tuple[str, str] | None, RunState] = {}
         self._opened: dict[frozenset[str], LogDirectory] = {}
 
     def describe(self) -> Run:
         return describe_run(self.key, self.places, time.time())
+
+    def state(self) -> RunState:
+        if None not in self._states:
+            self._states[None] = RunState(self)
+        return self._states[None]
+
+    def state_about(self, kind: str, start: str) -> RunState:
+        """Enough of the state to know the tasks, actors or leases whose ids start so."""
+        if len(self.places) <= FEW_PLACES:
+            return self.state()
+        if (kind, start) not in self._states:
+            self._states[kind, start] = RunState(self, lambda place: place.may_hold(kind, start))
+        return self._states[kind, start]
+
+    def jobs(self) -> list[Row]:
+        """In brief, from the summaries. One that had to be rebuilt lists no jobs, so then from the state."""
+        if any("jobs" not in place.newest.tables for place in self.places):
+            return self.state().rows("jobs").rows
+        return summarised_jobs(self.places, self.describe().facts, time.time())
+
+    def logs_of_worker(self, worker: str) -> list[LogFile]:
+        few = len(self.places) <= FEW_PLACES
+        places = [place for place in self.places if few or worker[:ID_PREFIX] in place.ids("worker")]
+        return [log for one in self.open(places) for log in one.logs if log.labels.get("worker") == worker]
 
     def nodes(self, places: Sequence[Place]) -> list[Node]:
         now = time.time()
@@ -37,6 +68,7 @@ class RunView:
         return [self._opened[place.sites] for place in places if place.sites in self._opened]
 
     def refresh(self, *, summaries: bool = True) -> None:
+        self.revision += 1
         if summaries:
             self.places = group_places(read_summaries(self._store, self.key)) or self.places
         opened = [place for place in self.places if place.sites in self._opened]

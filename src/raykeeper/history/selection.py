@@ -15,10 +15,11 @@ from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.model import Gap, Node, Run, State
 from raykeeper.history.overview import Place
-from raykeeper.history.runview import RunView
+from raykeeper.history.runview import FEW_PLACES, RunView
 from raykeeper.raycompat.layout import RAY_START_LOG, logical_name, parse_log_name
+from raykeeper.raycompat.state import Row
 
-Kind = Literal["run", "node", "worker", "job", "submission"]
+Kind = Literal["run", "node", "worker", "job", "submission", "task", "actor"]
 
 # The kinds of log that `logs` prints. The first group that has any is taken.
 _OUTPUT: dict[Kind, tuple[tuple[str, ...], ...]] = {
@@ -27,13 +28,14 @@ _OUTPUT: dict[Kind, tuple[tuple[str, ...], ...]] = {
     "worker": (("worker-output",), ("core-worker", "core-driver")),
     "job": (("driver-output",), ("worker-output",), ("core-driver",)),
     "submission": (("driver-output",), ("supervisor",)),
+    "task": (("worker-output",), ("core-worker",)),
+    "actor": (("worker-output",), ("core-worker",)),
 }
-_FEW_PLACES = 16
 
 
 @dataclass(frozen=True)
 class Selection:
-    """A run, or one node, worker, job or submission in it. It shows the archive as it was when found."""
+    """A run, or one node, worker, job, submission, task or actor in it, as it was when found."""
 
     kind: Kind
     id: str
@@ -47,10 +49,17 @@ class Selection:
 
     @property
     def state(self) -> State:
-        if self.kind in ("run", "job"):
+        if self.kind in ("run", "job") or not self._places():
             return self.run.state
         states = {place.state(time.time()) for place in self._places()}
         return "live" if "live" in states else "silent" if "silent" in states else "ended"
+
+    def rows(self) -> list[Row]:
+        """What Ray knew of it: a task's attempts, the last one first, or one row. A run has none."""
+        if self.kind in ("task", "actor"):
+            return self.view.state_about(self.kind, self.id).get(f"{self.kind}s", self.id)
+        kind = "jobs" if self.kind == "submission" else f"{self.kind}s"
+        return [] if self.kind == "run" else self.view.state().get(kind, self.id)
 
     def nodes(self) -> list[Node]:
         """Newest first."""
@@ -111,14 +120,24 @@ class Selection:
 
     def _places(self) -> list[Place]:
         places = self.view.places
-        if self.kind == "run" or (self.kind in ("job", "submission") and len(places) <= _FEW_PLACES):
+        if self.kind == "run" or (self.kind in ("job", "submission") and len(places) <= FEW_PLACES):
             return places
         prefix = self.id[:ID_PREFIX]
+        if self.kind in ("task", "actor"):
+            nodes = {row["node_id"] for row in self.rows()}
+            workers = {(row.get("worker_id") or "")[:ID_PREFIX] for row in self.rows()}
+            return [
+                place
+                for place in places
+                if prefix in place.ids(self.kind)
+                or workers & place.ids("worker")
+                or any(node["id"] in nodes for node in place.node_records)
+            ]
         return [place for place in places if prefix in place.ids(self.kind) or place.sites & self.also_in]
 
     def _places_with_drivers(self) -> list[Place]:
         places = self.view.places
-        if len(places) <= _FEW_PLACES:
+        if len(places) <= FEW_PLACES:
             return places
         return [
             place
@@ -128,6 +147,8 @@ class Selection:
 
     def _own(self, logs: Sequence[LogFile]) -> list[LogFile]:
         """A job and its submission are two names for one thing."""
+        if self.kind in ("task", "actor"):
+            return self._of_its_workers(logs)
         named = [log for log in logs if log.labels.get(self.kind) == self.id]
         if self.kind == "worker":
             return named
@@ -135,6 +156,20 @@ class Selection:
             (kind, log.labels[kind]) for log in named for kind in ("job", "submission") if kind in log.labels
         }
         return [log for log in logs if any(log.labels.get(kind) == value for kind, value in links)]
+
+    def _of_its_workers(self, logs: Sequence[LogFile]) -> list[LogFile]:
+        """A task has a worker for each attempt, and an actor one for each restart."""
+        rows = self.rows()
+        workers = {row.get("worker_id") for row in rows} - {None}
+        processes = {(row["node_id"], str(row.get("pid"))) for row in rows}
+        actors = {row["actor_id"] for row in rows if row.get("type") != "ACTOR_TASK" or not workers} - {None}
+        return [
+            log
+            for log in logs
+            if log.labels.get("worker") in workers
+            or log.labels.get("actor") in actors
+            or ("worker" in log.labels and (log.node, log.labels.get("pid")) in processes)
+        ]
 
 
 def _matching(log: LogFile, pattern: str) -> LogFile | None:

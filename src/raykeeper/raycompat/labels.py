@@ -20,7 +20,10 @@ _CORE = (
 # Each pattern ends past the value, so that a line that is half written does not match.
 _PATTERNS_BY_KIND = {
     "worker-output": (rb"(?m)^:job_id:(?P<job>[0-9a-f]{8})$",),
-    "core-worker": _CORE,
+    "core-worker": (
+        *_CORE,
+        rb"(?:Creating actor actor_id=|task finished[^\n]{0,90} actor_id: )(?P<actor>[0-9a-f]{32})\W",
+    ),
     "core-driver": (*_CORE, rb"\A\[(?P<started>" + _TIME + rb")"),
     "driver-output": (rb"(?P<connected>" + _TIME + rb")\s+INFO worker\.py:\d+ -- Connected to Ray cluster",),
     "raylet": (
@@ -33,7 +36,7 @@ _PATTERNS_BY_KIND = {
     "debug-state": (rb"\ANodeManager:\nNode ID: (?P<node>" + _ID + rb")\n",),
 }
 _COMPILED = {kind: [re.compile(p) for p in patterns] for kind, patterns in _PATTERNS_BY_KIND.items()}
-_IDS = ("node", "worker", "job", "submission")
+_IDS = ("node", "worker", "job", "submission", "actor")
 _CONNECT_TO_START = 2.0
 
 

@@ -1,0 +1,59 @@
+"""Ends whatever was still going when its run or node ended. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from raykeeper.archive.records import IMPORTED
+from raykeeper.history.model import State
+from raykeeper.raycompat.jobs import fold_jobs
+from raykeeper.raycompat.state import Row, complete, has_ended
+
+# The error type of a job or task that we ended, which Ray never uses.
+RUN_ENDED = "RUN_ENDED"
+
+
+class Ending(NamedTuple):
+    time_ms: int
+    reason: str
+
+
+def ending_of(state: State, last_seen: float, *, seal: str | None, early: bool) -> Ending | None:
+    if state == "live":
+        return None
+    if state == "silent":
+        reason = "Its cluster went silent while this was still going. The machine died, or was cut off."
+    elif early or seal == IMPORTED:
+        reason = "The record of its cluster stops while this was still going. How it ended is not known."
+    else:
+        reason = "Its cluster ended while this was still going."
+    return Ending(int(last_seen * 1000), reason)
+
+
+def end_row(kind: str, row: Row, ending: Ending | None) -> Row:
+    if ending is None or has_ended(kind, row):
+        return row
+    when, reason = ending
+    changes: dict[str, Row] = {
+        "jobs": {"status": "FAILED", "message": reason, "error_type": RUN_ENDED, "end_time": when},
+        "nodes": {"state": "DEAD", "state_message": reason, "end_time_ms": when},
+        "actors": {"state": "DEAD", "death_cause": {"actor_died_error_context": {"error_message": reason}}},
+        "workers": {"is_alive": False, "exit_detail": reason, "end_time_ms": when},
+        "tasks": {"state": "FAILED", "error_type": RUN_ENDED, "error_message": reason, "end_time_ms": when},
+        "placement_groups": {"state": "REMOVED"},
+    }
+    return {**row, **changes[kind]}
+
+
+def settle_jobs(accounts: Sequence[Row], ending: Ending | None, facts: Mapping[str, str]) -> list[Row]:
+    """Newest first. Under `run` we know what Ray does not: how the last driver exited."""
+    jobs = sorted(fold_jobs(accounts), key=lambda job: (job.get("start_time") or 0, job.get("job_id") or ""))
+    drivers = [job for job in jobs if not job.get("submission_id")]
+    if drivers and facts.get("exit_status", "").isdecimal():
+        status, last = int(facts["exit_status"]), drivers[-1]
+        last.update(status="FAILED" if status else "SUCCEEDED", driver_exit_code=status)
+        last["end_time"] = last.get("end_time") or (ending and ending.time_ms)
+        if status:
+            last["message"] = f"The command exited with status {status}."
+    return [complete("jobs", end_row("jobs", job, ending)) for job in reversed(jobs)]

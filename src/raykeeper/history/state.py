@@ -1,0 +1,190 @@
+"""A run's jobs, nodes, actors, workers, tasks and placement groups, as Ray's own API gives them."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from raykeeper.history.accounts import Accounts
+from raykeeper.history.endings import Ending, end_row, settle_jobs
+from raykeeper.history.logfile import LogFile
+from raykeeper.history.model import Gap
+from raykeeper.history.overview import Place, run_ending
+from raykeeper.history.tasktable import TaskTable
+from raykeeper.raycompat.events import lease_in
+from raykeeper.raycompat.layout import parse_log_name
+from raykeeper.raycompat.state import Filter, Row, compile_filter, complete, fold, id_of, schema_of
+from raykeeper.raycompat.tasks import BRIEF_COLUMNS, Task, output_range
+
+if TYPE_CHECKING:
+    from raykeeper.history.runview import RunView
+
+_NODE_DIED = "Its node died while this was still going."
+
+
+class Page(NamedTuple):
+    total: int
+    matched: int
+    rows: list[Row]
+
+
+class TaskLog(NamedTuple):
+    """Bytes `start` to `end` of a log. Unless `is_slice`, that is all that the task's worker wrote."""
+
+    log: LogFile
+    start: int
+    end: int
+    is_slice: bool
+
+
+class RunState:
+    """As of the view's last `refresh`. Rows are shared: do not change them. For one thread at a time."""
+
+    def __init__(self, view: RunView, wanted: Callable[[Place], bool] = lambda place: True) -> None:
+        self._view = view
+        self._wanted = wanted
+        self._accounts = Accounts()
+        self._revision = -1
+        self._ending: Ending | None = None
+        self._tables: dict[str, list[Row]] = {}
+        self._task_table: TaskTable | None = None
+
+    def rows(self, kind: str, filters: Iterable[Filter] = (), limit: int | None = None) -> Page:
+        """Newest first. Raises `UsageError` for a kind, column or predicate that Ray does not have."""
+        tests = [compile_filter(kind, condition) for condition in filters]
+        if kind == "tasks":
+            table = self._tasks()
+            briefs = table.briefs()
+            total = len(briefs)
+            for column, passes in (test for test in tests if test[0] in BRIEF_COLUMNS):
+                briefs = [brief for brief in briefs if passes(getattr(brief, column))]
+            if not (tests := [test for test in tests if test[0] not in BRIEF_COLUMNS]):
+                return Page(total, len(briefs), [table.row(brief) for brief in briefs[:limit]])
+            rows: Iterable[Row] = map(table.row, briefs)
+        else:
+            rows = self._table(kind)
+            total = len(rows)
+        matched = [row for row in rows if all(passes(row[column]) for column, passes in tests)]
+        return Page(total, len(matched), matched[:limit])
+
+    def get(self, kind: str, id: str) -> list[Row]:
+        """A task's attempts, the last one first, or the one row of anything else."""
+        if kind == "tasks":
+            table = self._tasks()
+            return [table.row(brief) for brief in table.attempts(id)]
+        rows = self._table(kind)
+        return [row for row in rows if id_of(kind, row) == id] or [
+            row for row in rows if row[schema_of(kind).id] == id
+        ]
+
+    def task_briefs(self) -> Sequence[Task]:
+        return self._tasks().briefs()
+
+    def document(self, name: str) -> Row | None:
+        """The latest of: cluster_status, cluster_metadata, version, node_summary."""
+        return self._current().document(name)
+
+    def events(self) -> list[Row]:
+        """The lines of logs/events/, oldest first. `node_id` is the node that wrote each."""
+        return self._current().events()
+
+    def leases(self) -> dict[str, str]:
+        """The worker of each lease that Ray has named in an error."""
+        return dict(filter(None, map(lease_in, self.events())))
+
+    def gaps(self) -> list[Gap]:
+        """What is known to be missing from the state, as opposed to from one log."""
+        return [gap for one in self._current().directories for gap in one.gaps() if gap.file is None]
+
+    def damage(self) -> list[str]:
+        accounts = self._current()
+        return [*(text for one in accounts.directories for text in one.reader.damage), *accounts.tail.damage]
+
+    def task_log(self, row: Row, suffix: Literal["out", "err"]) -> TaskLog | None:
+        name, start, end = output_range(row, suffix)
+        worker = row.get("worker_id") or parse_log_name(name or "").worker
+        logs = self._view.logs_of_worker(worker) if worker else []
+        log = next((log for log in logs if log.name.endswith(f".{suffix}")), None)
+        if log is None:
+            return None
+        if start is None and end is not None:
+            start = self._end_of_previous_task(row, suffix, end)
+        # Offsets count from the start of a file, so they mean nothing once it has been rotated.
+        if start is None or len(log.generations) > 1:
+            return TaskLog(log, 0, log.size, is_slice=False)
+        end = log.size if end is None or end < start else min(end, log.size)
+        return TaskLog(log, min(start, end), end, is_slice=True)
+
+    def _end_of_previous_task(self, row: Row, suffix: str, end: int) -> int | None:
+        """Export files lose the start offset of a quick task. But a worker runs one task at a time."""
+        table, began = self._tasks(), row["start_time_ms"]
+        if row["type"] != "NORMAL_TASK" or began is None:
+            return None
+        peers = [table.row(brief) for brief in table.briefs() if brief.worker_id == row["worker_id"]]
+        earlier = [peer for peer in peers if peer["start_time_ms"] and peer["start_time_ms"] < began]
+        if not earlier:
+            return 0
+        start = output_range(max(earlier, key=lambda peer: peer["start_time_ms"]), suffix)[2]
+        return start if start is not None and start <= end else None
+
+    def _current(self) -> Accounts:
+        view = self._view
+        if self._revision != view.revision:
+            self._accounts.directories = view.open([place for place in view.places if self._wanted(place)])
+            self._ending = run_ending(view.places, time.time())
+            self._revision, self._tables, self._task_table = view.revision, {}, None
+        return self._accounts
+
+    def _tasks(self) -> TaskTable:
+        accounts = self._current()
+        if self._task_table is None:
+            self._task_table = accounts.tasks()
+            self._task_table.end_at(self._ending)
+        return self._task_table
+
+    def _table(self, kind: str) -> list[Row]:
+        schema, accounts = schema_of(kind), self._current()
+        if kind not in self._tables:
+            recorded = accounts.recorded(kind)
+            known = [*(self._collected_nodes(recorded) if kind == "nodes" else ())]
+            known += [*accounts.implied(kind, recorded), *recorded]
+            if kind == "jobs":
+                self._tables[kind] = settle_jobs(known, self._ending, self._view.describe().facts)
+            else:
+                rows = self._settle(kind, known)
+                self._tables[kind] = sorted(rows, key=lambda row: row.get(schema.started) or 0)[::-1]
+        return self._tables[kind]
+
+    def _settle(self, kind: str, accounts: Iterable[Row]) -> list[Row]:
+        grouped: dict[str, list[Row]] = defaultdict(list)
+        for row in accounts:
+            grouped[id_of(kind, row)].append(row)
+        rows = [fold(kind, group) for group in grouped.values()]
+        # Ray leaves the workers of a dead node alive for ever.
+        nodes = self._table("nodes") if kind == "workers" else []
+        ends = {node["node_id"]: node["end_time_ms"] or 0 for node in nodes if node["state"] == "DEAD"}
+
+        def ending(node: str | None) -> Ending | None:
+            if node in ends and (self._ending is None or ends[node] < self._ending.time_ms):
+                return Ending(ends[node], _NODE_DIED)
+            return self._ending
+
+        return [complete(kind, end_row(kind, row, ending(row.get("node_id")))) for row in rows]
+
+    def _collected_nodes(self, recorded: Sequence[Row]) -> Iterable[Row]:
+        """A collector can end before its node does, so its end counts only where Ray has said nothing."""
+        told = {row["node_id"] for row in recorded}
+        for node in self._view.nodes(self._view.places):
+            row: Row = {
+                "node_id": node.id,
+                "node_ip": node.ip,
+                "node_name": node.ip,
+                "is_head_node": node.role == "head",
+                "state": "ALIVE",
+                "start_time_ms": int(node.started * 1000),
+            }
+            if self._ending is None and node.state != "live" and node.id not in told:
+                row = end_row("nodes", row, Ending(int(node.last_seen * 1000), "Its collector has ended."))
+            yield row

@@ -1,0 +1,49 @@
+"""Reads streams of lines a little more each time, so that a live run is never read twice."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TypeVar
+
+import msgspec
+
+from raykeeper.archive.generations import Generation
+from raykeeper.archive.reader import Reader
+from raykeeper.errors import DamageError
+
+_Record = TypeVar("_Record")
+
+
+class Tail:
+    def __init__(self) -> None:
+        self.damage: list[str] = []
+        self._positions: dict[str, int] = {}  # By stream id.
+
+    def news(self, reader: Reader, generation: Generation) -> Iterator[bytes]:
+        """Blocks of whole lines that no earlier call gave."""
+        ids = generation.stream_ids
+        position = max(self._positions.get(stream, 0) for stream in ids)
+        rest = b""
+        try:
+            for chunk in reader.read(generation, position) if position < generation.size else ():
+                data = rest + chunk
+                end = data.rfind(b"\n") + 1
+                rest, position = data[end:], position + end
+                self._positions.update(dict.fromkeys(ids, position))
+                if end:
+                    yield data[:end]
+        except DamageError as error:
+            self.damage.append(str(error))
+            self._positions.update(dict.fromkeys(ids, generation.size))
+
+
+def decode_lines(decoder: msgspec.json.Decoder[_Record], lines: bytes) -> list[_Record]:
+    """A line that damage has cut, or that has a shape unknown to us, costs only itself."""
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return decoder.decode_lines(lines)
+    records = []
+    for line in lines.split(b"\n"):
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            records.append(decoder.decode(line))
+    return records

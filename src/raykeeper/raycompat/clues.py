@@ -1,0 +1,40 @@
+"""What ordinary logs say about jobs, workers and actors, for runs whose state nobody recorded."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+
+from raykeeper.raycompat.layout import parse_log_name
+from raykeeper.raycompat.state import Row
+from raykeeper.raycompat.tasks import job_of
+
+_ACTOR_CLASS = re.compile(rb"(?m)^:actor_name:([^\n]{1,300})\n")
+
+
+def rows_from_log(name: str, labels: Mapping[str, str], node: str | None) -> Iterator[tuple[str, Row]]:
+    """(kind, what a log's name and labels say of one row)."""
+    kind = parse_log_name(name).kind
+    pid = int(labels["pid"]) if "pid" in labels else None
+    if "worker" in labels:
+        role = "DRIVER" if kind == "core-driver" else "WORKER"
+        where = {"node_id": node, "ip": labels.get("ip"), "pid": pid}
+        yield "workers", {"worker_id": labels["worker"], "is_alive": True, "worker_type": role, **where}
+    if "actor" in labels:
+        ids = {"actor_id": labels["actor"], "job_id": job_of(labels["actor"])}
+        yield "actors", {**ids, "state": "ALIVE", "node_id": node, "pid": pid}
+    if kind == "core-driver":
+        driver = {"id": labels.get("job"), "node_ip_address": labels.get("ip"), "pid": labels.get("pid")}
+        yield (
+            "jobs",
+            {"type": "DRIVER", "job_id": driver["id"], "driver_info": driver, "driver_node_id": node},
+        )
+    elif "submission" in labels:
+        ids = {"submission_id": labels["submission"], "job_id": labels.get("job", "")}
+        yield "jobs", {"type": "SUBMISSION", "driver_node_id": node, **{k: v for k, v in ids.items() if v}}
+
+
+def actor_class_in(head: bytes) -> str | None:
+    """From the first lines of a worker's output."""
+    match = _ACTOR_CLASS.search(head)
+    return match[1].decode(errors="replace") if match else None
