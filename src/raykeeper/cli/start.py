@@ -98,4 +98,7 @@ def command(
     except RaykeeperError as error:
         say(str(error))
         status = error.exit_status
+    except Exception as error:
+        say(f"Supervision failed: {error!r}. Ray runs on, and the same command adopts it.")
+        status = os.EX_SOFTWARE  # Unlike 1 and 2, this is worth a restart.
     os._exit(status)  # A store or a probe that hangs would hang an orderly exit too.
