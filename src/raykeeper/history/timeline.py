@@ -6,22 +6,24 @@ Four witnesses are merged: the collectors, Ray's table of nodes, Ray's events an
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import msgspec
 
 from raykeeper.errors import DamageError
+from raykeeper.history.endings import RUN_ENDED
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
-from raykeeper.history.model import Node
-from raykeeper.history.selection import Selection
+from raykeeper.history.model import Node, Run
+from raykeeper.history.selection import Kind, Selection
+from raykeeper.raycompat.daemons import DASHBOARD
 from raykeeper.raycompat.layout import EVENTS_LOG
+from raykeeper.raycompat.state import Row
 
 Ending = Literal["live", "ended", "died", "silent"]
 Severity = Literal["failure", "warning", "change"]
-_Row = Mapping[str, Any]
 
 _JOURNAL_PREFIX = EVENTS_LOG.partition("{")[0]
 _JOURNAL_BYTES = 4 << 20
@@ -36,8 +38,10 @@ _JOURNAL_EVENTS: dict[str, tuple[str, Severity]] = {
     "gave-up": ("gave up", "failure"),
 }
 _EVENT_SEVERITIES: dict[str, Severity] = {"FATAL": "failure", "ERROR": "failure", "WARNING": "warning"}
+_LEFT = ("Expected termination", "Terminated due to")
+_DIED = "Unexpected termination"
 _NODE_REMOVED = "RAY_NODE_REMOVED"
-_EVENT_TITLES = {_NODE_REMOVED: "node died", "RAY_WORKER_FAILURE": "worker died"}
+_EVENT_TITLES = {"RAY_WORKER_FAILURE": "worker died"}
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,7 @@ class Moment:
     severity: Severity
     text: str
     node: str | None = None
-    worker: str | None = None
-    job: str | None = None  # The submission id, if it has one.
+    subject: tuple[Kind, str] | None = None  # The worker, job or submission that it befell.
     source: tuple[LogFile, int] | None = field(default=None, repr=False)
 
 
@@ -102,13 +105,9 @@ def timeline(selection: Selection) -> Timeline:
     lives = {life.node: life for one in directories for life in _recorded_lives(view.nodes([one.place]), one)}
     node_rows = state.rows("nodes").rows
     for row in node_rows:
-        lives[row["node_id"]] = _with_row(
-            lives.get(row["node_id"]), row, run.started, run.last_seen, run.state
-        )
-    deaths = list(_node_deaths(node_rows))
-    told = {moment.node for moment in deaths}
-    events = [one for one in _events(state.events()) if one.what != "node died" or one.node not in told]
-    moments = sorted([*journal, *deaths, *events, *_job_failures(state.rows("jobs").rows)], key=_time)
+        lives[row["node_id"]] = _with_row(lives.get(row["node_id"]) or _unrecorded_life(row, run), row)
+    failures = [*_node_deaths(node_rows), *_events(state.events()), *_job_failures(state.rows("jobs").rows)]
+    moments = sorted([*journal, *failures], key=_time)
     _apply(moments, lives)
     moments = sorted([*moments, *_silences(lives.values())], key=_time)
     times = [*(time for life in lives.values() for time in (life.start, life.end)), *map(_time, moments)]
@@ -133,15 +132,21 @@ def _recorded_lives(nodes: Sequence[Node], directory: LogDirectory) -> Iterator[
         start = end if replaced else start
 
 
-def _with_row(life: Life | None, row: _Row, start: float, end: float, ending: Ending) -> Life:
-    if life is None:
-        role = "head" if row.get("is_head_node") else "worker"
-        life = Life(row["node_id"], role, None, row.get("node_ip"), start, end, ending, recorded=False)
-    if row.get("state") == "DEAD" and life.ending == "live":
-        life = replace(life, ending="ended")
-    start = _seconds(row.get("start_time_ms")) or life.start
-    end = _seconds(row.get("end_time_ms")) or life.end
-    return replace(life, start=start, end=max(start, end), reason=row.get("state_message") or "")
+def _unrecorded_life(row: Row, run: Run) -> Life:
+    role = "head" if row["is_head_node"] else "worker"
+    ending = "ended" if row["state"] == "DEAD" else run.state
+    return Life(
+        row["node_id"], role, None, row["node_ip"], run.started, run.last_seen, ending, recorded=False
+    )
+
+
+def _with_row(life: Life, row: Row) -> Life:
+    """Only Ray's own account has resources. Other rows are inferred, and know no better than `life`."""
+    if row["resources_total"] is not None:
+        life = replace(life, start=_seconds(row["start_time_ms"]) or life.start)
+    if (reason := row["state_message"] or "").startswith(_LEFT):
+        life = replace(life, end=_seconds(row["end_time_ms"]) or life.end, ending="ended", reason=reason)
+    return replace(life, end=max(life.start, life.end))
 
 
 def _apply(moments: Iterable[Moment], lives: dict[str, Life]) -> None:
@@ -168,9 +173,9 @@ def _journal(log: LogFile) -> Iterator[Moment]:
     for line in data.splitlines(keepends=True):
         with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
             entry = msgspec.json.decode(line, type=_Entry)
-            if entry.event in _JOURNAL_EVENTS:
+            if entry.event in _JOURNAL_EVENTS and _seconds(entry.time, per_second=1):
                 what, severity = _JOURNAL_EVENTS[entry.event]
-                if what == "death" and entry.part == "dashboard":
+                if what == "death" and entry.part == DASHBOARD:
                     what = "dashboard died"  # The node lives on.
                 yield Moment(
                     entry.time, what, severity, entry.reason, entry.node or log.node, source=(log, offset)
@@ -178,32 +183,36 @@ def _journal(log: LogFile) -> Iterator[Moment]:
         offset += len(line)
 
 
-def _node_deaths(rows: Iterable[_Row]) -> Iterator[Moment]:
+def _node_deaths(rows: Iterable[Row]) -> Iterator[Moment]:
     for row in rows:
         reason, end = row.get("state_message") or "", _seconds(row.get("end_time_ms"))
-        if row.get("state") == "DEAD" and end and reason.startswith("Unexpected"):
+        if row.get("state") == "DEAD" and end and reason.startswith(_DIED):
             yield Moment(end, "node died", "failure", reason, row["node_id"])
 
 
-def _events(events: Iterable[_Row]) -> Iterator[Moment]:
+def _events(events: Iterable[Row]) -> Iterator[Moment]:
     for event in events:
         severity = _EVENT_SEVERITIES.get(str(event.get("severity")))
-        time = _seconds(event.get("timestamp"), per_second=1)
-        if severity and time:
-            fields = event.get("custom_fields")
-            about = {name: str(value) for name, value in fields.items()} if isinstance(fields, dict) else {}
-            label = str(event.get("label") or event.get("severity"))
+        time = _seconds(event["timestamp"], per_second=1)
+        label = str(event.get("label") or event.get("severity"))
+        if severity and time and label != _NODE_REMOVED:  # The table of nodes has that one.
             what = _EVENT_TITLES.get(label) or label.removeprefix("RAY_").replace("_", " ").lower()
-            text = str(event.get("message", "")).replace("\\n", "\n")
-            yield Moment(time, what, severity, text, about.get("node_id"), about.get("worker_id"))
+            text, worker = event["message"].replace("\\n", "\n"), event["custom_fields"].get("worker_id")
+            subject: tuple[Kind, str] | None = ("worker", str(worker)) if worker else None
+            yield Moment(time, what, severity, text, event["node_id"], subject)
 
 
-def _job_failures(rows: Iterable[_Row]) -> Iterator[Moment]:
+def _job_failures(rows: Iterable[Row]) -> Iterator[Moment]:
     for row in rows:
         if row.get("status") == "FAILED" and (end := _seconds(row.get("end_time"))):
-            job = row.get("submission_id") or row.get("job_id")
+            kind: Kind = "submission" if row.get("submission_id") else "job"
+            job = row[f"{kind}_id"]
             text = row.get("message") or f"Job {job} failed."
-            yield Moment(end, "job failed", "failure", text, row.get("driver_node_id"), job=job)
+            cut_off = row["error_type"] == RUN_ENDED
+            what = "job cut off" if cut_off else "job failed"
+            yield Moment(
+                end, what, "warning" if cut_off else "failure", text, row.get("driver_node_id"), (kind, job)
+            )
 
 
 def _silences(lives: Iterable[Life]) -> Iterator[Moment]:

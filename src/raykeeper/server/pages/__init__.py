@@ -1,0 +1,31 @@
+"""raykeeper's own pages: rendered on the server, and usable with neither Ray nor JavaScript."""
+
+from __future__ import annotations
+
+from aiohttp import web
+
+from raykeeper.server.pages.files import files_page, output_redirect
+from raykeeper.server.pages.find import find_page
+from raykeeper.server.pages.indexes import jobs_page, runs_page
+from raykeeper.server.pages.rendering import asset, with_error_page
+from raykeeper.server.pages.run import run_page
+from raykeeper.server.pages.viewer import log_page
+
+_RUN = "/runs/{cluster}/{run}"
+_PAGES = {
+    "/": runs_page,
+    "/jobs": jobs_page,
+    "/find": find_page,
+    _RUN: run_page,
+    _RUN + "/": run_page,
+    _RUN + "/files": files_page,
+    _RUN + "/files/output": output_redirect,
+    _RUN + r"/files/{place}/{name:[\s\S]+}": log_page,
+}
+
+
+def add_pages(app: web.Application) -> None:
+    """`app[LIBRARY]` gives them the archive."""
+    app.router.add_get("/assets/{name}", asset)
+    for path, handler in _PAGES.items():
+        app.router.add_get(path, with_error_page(handler))

@@ -1,0 +1,77 @@
+// Follows a log by asking for the rows after the last one shown. All else on the pages works without script.
+"use strict";
+
+const POLL_MS = 1000;
+const MOST_ROWS = 5000;
+const MOST_CHARACTERS = 4e6;
+const log = document.getElementById("log");
+const button = document.getElementById("follow");
+const note = document.getElementById("follow-note");
+let turn = 0; // Changes with each click, so that a reply to an earlier one is dropped.
+
+const atBottom = () => innerHeight + scrollY >= document.documentElement.scrollHeight - 60;
+const toBottom = () => scrollTo(0, document.documentElement.scrollHeight);
+const isFollowing = () => button.getAttribute("aria-pressed") === "true";
+
+function append(news) {
+  const pinned = atBottom();
+  // A line that had no end yet is sent again, whole.
+  log.querySelector(".unfinished")?.remove();
+  log.insertAdjacentHTML("beforeend", news.html);
+  log.dataset.next = news.next;
+  if (log.firstElementChild) document.getElementById("nothing-yet")?.remove();
+  if (!pinned) return;
+  let characters = log.textContent.length;
+  while (log.childElementCount > MOST_ROWS || characters > MOST_CHARACTERS) {
+    characters -= log.firstElementChild.textContent.length;
+    log.firstElementChild.remove();
+    for (const link of document.querySelectorAll("a.earlier")) {
+      link.search = log.firstElementChild.querySelector("a").search.replace("at=", "before=");
+    }
+  }
+  toBottom();
+}
+
+async function poll(mine) {
+  let wait = POLL_MS;
+  try {
+    const reply = await fetch(log.dataset.next);
+    if (!reply.ok) throw new Error(`status ${reply.status}`);
+    const news = await reply.json();
+    if (mine !== turn) return;
+    if (news.more || news.next !== log.dataset.next || news.html !== log.lastHtml) append(news);
+    log.lastHtml = news.html;
+    if (news.more) wait = 50;
+    else if (news.state === "ended") return setFollowing(false, "The log has ended.");
+    note.textContent = news.state === "silent" ? "Its collector is silent. Waiting for it…" : "Following…";
+  } catch (error) {
+    if (mine !== turn) return;
+    note.textContent = `Could not get more (${error.message}). Trying again…`;
+  }
+  setTimeout(() => mine === turn && poll(mine), wait);
+}
+
+function setFollowing(on, why = "") {
+  turn += 1;
+  button.setAttribute("aria-pressed", String(on));
+  note.textContent = why;
+  if (on) {
+    toBottom();
+    poll(turn);
+  }
+}
+
+if (button) {
+  button.hidden = false;
+  button.addEventListener("click", () => {
+    if (log.dataset.next) setFollowing(!isFollowing());
+    else location.assign(button.dataset.end);
+  });
+  if (log.dataset.next && new URLSearchParams(location.search).has("follow")) setFollowing(true);
+}
+// Links from elsewhere carry no fragment.
+if (!location.hash) {
+  const chosen = document.getElementById("here");
+  if (chosen) chosen.scrollIntoView({ block: "center" });
+  else if (!location.search) toBottom();
+}

@@ -1,0 +1,86 @@
+"""A timeline laid out in lanes. Positions are percentages, so the drawing fits any width with no script."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from raykeeper.history.timeline import Life, Moment, Timeline
+from raykeeper.server.pages.formats import clock
+
+MOST_LANES = 16
+_MOST_TICKS = 6
+_DAY = 86400
+_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, _DAY)
+_NARROWEST_BAR = 0.4
+
+
+@dataclass(frozen=True)
+class Bar:
+    life: Life
+    left: float
+    width: float
+
+
+@dataclass
+class Lane:
+    """The lives that followed each other on one machine. `marks` has one moment for each position."""
+
+    machine: str
+    role: str | None
+    bars: list[Bar] = field(default_factory=list)
+    marks: dict[float, Moment] = field(default_factory=dict)
+
+    @property
+    def is_troubled(self) -> bool:
+        return bool(self.marks) or any(bar.life.ending in ("died", "silent") for bar in self.bars)
+
+
+@dataclass(frozen=True)
+class Chart:
+    lanes: Sequence[Lane]
+    left_out: int
+    ticks: Sequence[tuple[float, str]]
+
+
+def lay_out(timeline: Timeline) -> Chart:
+    span = max(1.0, timeline.end - timeline.start)
+
+    def position(time: float) -> float:
+        return round(100 * max(0.0, time - timeline.start) / span, 1)
+
+    by_machine: dict[tuple[str, str | None], list[Lane]] = defaultdict(list)
+    lane_of: dict[str | None, Lane] = {}
+    for life in timeline.lives:
+        machine = life.host or life.ip or life.node[:8]
+        own = by_machine[machine, life.role]
+        lane = next((lane for lane in own if lane.bars[-1].life.end <= life.start), None)
+        if lane is None:
+            own.append(lane := Lane(machine, life.role))
+        left = position(life.start)
+        lane.bars.append(Bar(life, left, max(_NARROWEST_BAR, round(position(life.end) - left, 1))))
+        lane_of[life.node] = lane
+    elsewhere = Lane("cluster", None)
+    # Failures go last, so that they are drawn on top.
+    for moment in sorted(timeline.moments, key=lambda moment: moment.severity == "failure"):
+        if moment.severity != "change":
+            lane_of.get(moment.node, elsewhere).marks[position(moment.time)] = moment
+    lanes = [lane for own in by_machine.values() for lane in own] + [elsewhere] * bool(elsewhere.marks)
+    lanes.sort(key=lambda lane: (lane.role != "head", not lane.is_troubled))
+    ticks = [(position(time), label) for time, label in _ticks(timeline.start, span)]
+    return Chart(lanes[:MOST_LANES], len(lanes[MOST_LANES:]), ticks)
+
+
+def _ticks(start: float, span: float) -> list[tuple[float, str]]:
+    """At round times of the local day."""
+    least = span / _MOST_TICKS
+    step = next((step for step in _STEPS if step >= least), math.ceil(least / _DAY) * _DAY)
+    pattern = "%H:%M:%S" if step < 60 else "%H:%M" if span < _DAY else "%a %H:%M" if step < _DAY else "%b %d"
+    offset = datetime.fromtimestamp(start).astimezone().utcoffset()
+    shift = offset.total_seconds() if offset else 0
+    first = math.ceil((start + shift) / step) * step - shift
+    times = (first + number * step for number in range(_MOST_TICKS + 1))
+    return [(time, clock(time, pattern)) for time in times if time <= start + span]

@@ -1,0 +1,104 @@
+"""Ray's rows, reduced to what a table shows. Any field may be missing: imported logs give only a few."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+from raykeeper.raycompat.state import Row
+from raykeeper.server.pages.links import dashboard_url, output_url
+
+# How Ray words the end of an actor that was told to end, or was no longer needed.
+_INTENDED = ("INTENDED_", "`ray.kill`", "all references to the actor were removed", "job has finished")
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    cluster: str
+    run: str
+    status: str
+    entrypoint: str
+    message: str
+    started: float
+    took: float | None
+    log_url: str
+    dashboard_url: str
+
+
+@dataclass(frozen=True)
+class Casualty:
+    """A task, actor or worker. `intended` is True for one that ended as it should, or with its run."""
+
+    id: str
+    name: str
+    node: str | None
+    kind: str
+    message: str
+    log_url: str | None
+    intended: bool = False
+
+
+def job(cluster: str, run: str, row: Row) -> Job:
+    kind = "submission" if row.get("submission_id") else "job"
+    name, status = row.get(f"{kind}_id") or "", row.get("status") or "unknown"
+    started, ended = ((row.get(key) or 0) / 1000 for key in ("start_time", "end_time"))
+    ended = ended or (time.time() if status == "RUNNING" else 0)
+    return Job(
+        id=name,
+        cluster=cluster,
+        run=run,
+        status=status,
+        entrypoint=row.get("entrypoint") or "",
+        message="" if status in ("SUCCEEDED", "RUNNING") else row.get("message") or "",
+        started=started,
+        took=ended - started if started and ended else None,
+        log_url=output_url(cluster, run, **{kind: name}),
+        dashboard_url=dashboard_url(cluster, run, "jobs", name),
+    )
+
+
+def failed_task(cluster: str, run: str, row: Row) -> Casualty:
+    attempt = row.get("attempt_number") or 0
+    name = row.get("name") or row.get("func_or_class_name") or "task"
+    log_url = output_url(cluster, run, task=row["task_id"], attempt=attempt)
+    return Casualty(
+        id=row["task_id"],
+        name=f"{name}, retry {attempt}" if attempt else name,
+        node=row.get("node_id"),
+        kind=_words(row.get("error_type")),
+        message=row.get("error_message") or "",
+        log_url=log_url if row.get("worker_id") else None,
+    )
+
+
+def dead_actor(cluster: str, run: str, row: Row, run_ended: str) -> Casualty:
+    causes = (row.get("death_cause") or {}).values()
+    cause = next((cause for cause in causes if isinstance(cause, dict)), {})
+    message = cause.get("formatted_exception_string") or cause.get("error_message") or ""
+    return Casualty(
+        id=row["actor_id"],
+        name=" ".join(filter(None, (row.get("class_name"), row.get("name")))) or "actor",
+        node=row.get("node_id"),
+        kind=_words(cause.get("reason")),
+        message=message,
+        log_url=output_url(cluster, run, actor=row["actor_id"]) if row.get("pid") else None,
+        intended=message in ("", run_ended) or any(words in message for words in _INTENDED),
+    )
+
+
+def dead_worker(cluster: str, run: str, row: Row, run_ended: str) -> Casualty:
+    exit_type, message = row.get("exit_type") or "", row.get("exit_detail") or ""
+    return Casualty(
+        id=row["worker_id"],
+        name=f"{_words(row.get('worker_type')) or 'worker'} {row.get('pid') or ''}".strip(),
+        node=row.get("node_id"),
+        kind=_words(exit_type),
+        message=message,
+        log_url=output_url(cluster, run, worker=row["worker_id"]),
+        intended=exit_type.startswith("INTENDED_") if exit_type else message in ("", run_ended),
+    )
+
+
+def _words(constant: object) -> str:
+    return str(constant or "").replace("_", " ").lower()

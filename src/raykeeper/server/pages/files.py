@@ -1,0 +1,93 @@
+"""The files of a run or of one thing in it, and which of them to open first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal, get_args
+
+from aiohttp import web
+
+from raykeeper.history.logfile import LogFile
+from raykeeper.history.selection import Kind, Selection
+from raykeeper.raycompat.layout import parse_log_name
+from raykeeper.server.pages.excerpts import LogText
+from raykeeper.server.pages.links import files_url, log_url
+from raykeeper.server.pages.rendering import page
+from raykeeper.server.pages.requests import in_run, mentions, paged
+
+_KINDS_BY_INTEREST = ("driver-output", "raylet", "gcs_server", "worker-output")
+_STREAMS: tuple[Literal["err", "out"], ...] = ("err", "out")
+# A worker's streams begin with a few lines of Ray's, such as ":job_id:", whatever it prints.
+_PREAMBLE_BYTES = 512
+
+
+async def files_page(request: web.Request) -> web.Response:
+    def show(run: Selection) -> web.Response:
+        subject, hosts, words = _subject(request, run), machines(run), request.query.get("q", "")
+        logs = [log for log in subject.files() if mentions(words, log.id, hosts.get(log.node or log.place))]
+        files = paged(request, by_interest(logs))
+        return page(
+            request, "files.html", run=run.run, kind=subject.kind, id=subject.id, files=files, machines=hosts
+        )
+
+    return await in_run(request, show)
+
+
+async def output_redirect(request: web.Request) -> web.Response:
+    def address(run: Selection) -> str:
+        subject = _subject(request, run)
+        if subject.kind == "task" and (url := _task_output(subject, request.query.get("attempt"))):
+            return url
+        logs = subject.output()
+        # The viewer offers a process's other logs. Among several processes, only the user can choose.
+        if len({(log.place, log.name.rpartition(".")[0]) for log in logs}) == 1:
+            return f"{log_url(_most_telling(logs))}#end"
+        return files_url(run.run, **({} if subject is run else {subject.kind: subject.id}))
+
+    raise web.HTTPSeeOther(await in_run(request, address))
+
+
+def machines(run: Selection) -> dict[str, str | None]:
+    return {node.id: node.host or node.ip for node in run.nodes()}
+
+
+def by_interest(logs: Iterable[LogFile]) -> list[LogFile]:
+    def rank(log: LogFile) -> tuple[bool, int, str]:
+        kinds = (*_KINDS_BY_INTEREST, kind := parse_log_name(log.name).kind)
+        return not log.size, kinds.index(kind), log.name
+
+    return sorted(logs, key=rank)
+
+
+def _subject(request: web.Request, run: Selection) -> Selection:
+    for kind in get_args(Kind):
+        if kind != "run" and request.query.get(kind):
+            # Summaries trail a live run, and may never have named a worker whose machine died.
+            sites = frozenset(site for one in run.view.opened(run.view.places) for site in one.place.sites)
+            also_in = sites if kind == "worker" else frozenset()
+            return Selection(kind, request.query[kind], run.view, also_in)
+    return run
+
+
+def _task_output(task: Selection, attempt: str | None) -> str | None:
+    row = next((row for row in task.rows() if attempt in (None, str(row["attempt_number"]))), None)
+    parts = [part for stream in _STREAMS if row and (part := task.view.state().task_log(row, stream))]
+    if not parts:
+        return None
+    part = next((part for part in parts if _says_something(part.log, part.start, part.end)), parts[-1])
+    if not part.is_slice:
+        return f"{log_url(part.log)}#end"
+    # A task that printed nothing is shown by the line before it.
+    return f"{log_url(part.log, at=max(0, min(part.start, part.end - 1)))}#here"
+
+
+def _most_telling(logs: list[LogFile]) -> LogFile:
+    """`logs` has standard error last. That is where a crash is, but it is usually blank."""
+    return next((log for log in reversed(logs) if _says_something(log, 0, log.size)), logs[0])
+
+
+def _says_something(log: LogFile, start: int, end: int) -> bool:
+    if end - start > _PREAMBLE_BYTES:
+        return True
+    lines = LogText(log).after(start).lines
+    return any(line.start < end and not line.data.startswith(b":") for line in lines)

@@ -1,0 +1,101 @@
+"""One run. Each list shows its first rows, and `?show=NAME` gives that one alone, in full."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from aiohttp import web
+
+from raykeeper.errors import UsageError
+from raykeeper.history.endings import RUN_ENDED
+from raykeeper.history.overview import run_ending
+from raykeeper.history.selection import Selection
+from raykeeper.history.state import RunState
+from raykeeper.history.timeline import Moment, timeline
+from raykeeper.raycompat.state import Row, has_ended
+from raykeeper.server.pages import entries
+from raykeeper.server.pages.chart import lay_out
+from raykeeper.server.pages.entries import Casualty
+from raykeeper.server.pages.files import by_interest, machines
+from raykeeper.server.pages.rendering import page
+from raykeeper.server.pages.requests import PAGE_ROWS, Paged, in_run, number_in, paged
+
+T = TypeVar("T")
+
+FIRST_ROWS = 10
+_LISTS = ("events", "jobs", "tasks", "actors", "workers", "gaps", "nodes")
+
+
+@dataclass(frozen=True)
+class _List(Generic[T]):
+    rows: Sequence[T]
+    total: int
+    page: Paged[T] | None = None
+
+
+async def run_page(request: web.Request) -> web.Response:
+    return await in_run(request, lambda selection: _show(request, selection))
+
+
+def _show(request: web.Request, selection: Selection) -> web.Response:
+    show = request.query.get("show")
+    if show is not None and show not in _LISTS:
+        raise UsageError(f"`show` must be one of {', '.join(_LISTS)}, not {show!r}.")
+
+    def listed(
+        name: str, rows: Sequence[T], first: Sequence[T] | None = None, total: int | None = None
+    ) -> _List[T]:
+        if name == show:
+            whole = paged(request, rows, total)
+            return _List(whole.rows, whole.total, whole)
+        return _List([] if show else (rows if first is None else first)[:FIRST_ROWS], total or len(rows))
+
+    key, state, story = selection.view.key, selection.view.state(), timeline(selection)
+    jobs = [entries.job(*key, row) for row in state.rows("jobs").rows]
+    jobs.sort(key=lambda job: job.started, reverse=True)
+    needed = (number_in(request, "page") or 1) * PAGE_ROWS if show == "tasks" else FIRST_ROWS
+    failed = state.rows("tasks", [("state", "=", "FAILED"), ("error_type", "!=", RUN_ENDED)], needed)
+    cut_off = state.rows("tasks", [("error_type", "=", RUN_ENDED)], needed - len(failed.rows))
+    tasks = [entries.failed_task(*key, row) for row in (*failed.rows, *cut_off.rows)]
+    ending = run_ending(selection.view.places, time.time())
+    ended = ending.reason if ending else ""
+    actors = [entries.dead_actor(*key, row, ended) for row in _ended(state, "actors")]
+    workers = [entries.dead_worker(*key, row, ended) for row in _ended(state, "workers")]
+    files = selection.files()
+    return page(
+        request,
+        "run.html",
+        run=selection.run,
+        show=show,
+        chart=lay_out(story),
+        machines={**machines(selection), **{life.node: life.host or life.ip for life in story.lives}},
+        damage=list(dict.fromkeys(state.damage())),
+        task_count=failed.total,
+        events=listed("events", story.moments, _weightiest(story.moments)),
+        jobs=listed("jobs", jobs),
+        tasks=listed("tasks", tasks, total=failed.matched + cut_off.matched),
+        actors=listed("actors", _unintended_first(actors), [one for one in actors if not one.intended]),
+        workers=listed("workers", _unintended_first(workers), [one for one in workers if not one.intended]),
+        gaps=listed("gaps", selection.gaps()),
+        nodes=listed("nodes", sorted(story.lives, key=lambda life: life.ending not in ("died", "silent"))),
+        files=_List([] if show else by_interest(files)[:FIRST_ROWS], len(files)),
+    )
+
+
+def _ended(state: RunState, kind: str) -> list[Row]:
+    return [row for row in state.rows(kind).rows if has_ended(kind, row)]
+
+
+def _unintended_first(casualties: Sequence[Casualty]) -> list[Casualty]:
+    return sorted(casualties, key=lambda casualty: casualty.intended)
+
+
+def _weightiest(moments: Sequence[Moment]) -> list[Moment]:
+    """The first failure is often the cause, and the last ones are why somebody is looking."""
+    failures = [moment for moment in moments if moment.severity == "failure"]
+    others = [moment for moment in moments if moment.severity != "failure"]
+    chosen = [*failures[:1], *reversed(failures[1:]), *reversed(others)][:FIRST_ROWS]
+    return sorted(chosen, key=lambda moment: moment.time)
