@@ -19,6 +19,7 @@ BENCHMARKS = {
     "run": machines.run_overhead,
     "loss": machines.power_loss,
     "recovery": supervisor.recovery,
+    "lost": supervisor.lost_machine,
     "footprint": supervisor.footprint,
     "throughput": supervisor.throughput,
 }

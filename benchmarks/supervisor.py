@@ -24,6 +24,11 @@ while True:
         print("ran", last := node, time.time(), "end", flush=True)
     time.sleep(0.05)
 """
+_STRANDED_DRIVER = """
+import ray, time
+ray.init(address="auto")
+ray.get(ray.remote(resources={"worker": 1}, max_retries=0)(lambda: (print("working"), time.sleep(999))).remote())
+"""
 _THROUGHPUT = """
 import ray, time
 ray.init(address="auto")
@@ -75,6 +80,23 @@ def recovery(scratch: Path) -> Figures:
         "raylet killed under start, to a task",
         f"{statistics.median(ours):.1f} s, at worst {max(ours):.1f} s",
     )
+
+
+def lost_machine(scratch: Path) -> Figures:
+    for how in ("ray start", "raykeeper start"):
+        with Network(scratch / how.split()[0]) as network:
+            head, machine = network.add("head"), network.add("worker")
+            if how == "ray start":
+                rays.start_head(head)
+            else:
+                SupervisedNode(head, *rays.head_options(head)).wait_for()
+            rays.start_worker(machine, head)
+            driver = head.spawn("python", "-c", _STRANDED_DRIVER, env={"PYTHONUNBUFFERED": "1"})
+            driver.wait_for_output("working")
+            machine.power_off()
+            started = time.monotonic()
+            driver.wait(600)
+            yield f"power loss to the driver's error, under {how}", f"{time.monotonic() - started:.0f} s"
 
 
 def footprint(scratch: Path) -> Figures:

@@ -157,3 +157,13 @@ def test_collect_serves_metrics_too(session, store):
             assert get(port, "/readyz") == (200, "ok\n")
         finally:
             collector.terminate()
+
+
+def test_the_users_system_config_wins_over_ours(monkeypatch):
+    monkeypatch.setenv("RAY_grpc_client_keepalive_timeout_ms", "1")
+    theirs = {"grpc_client_keepalive_time_ms": 7, "other": True}
+    plan = make_plan(["--head", "--system-config", json.dumps(theirs)], cluster=None, state_dir=None)
+    config = json.loads(plan.options.given()["--system-config"])
+    assert config.items() >= theirs.items()
+    assert "grpc_client_keepalive_timeout_ms" not in config
+    assert "--system-config" not in make_plan(["--address=h:1"], cluster=None, state_dir=None).options.given()

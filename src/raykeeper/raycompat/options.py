@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -105,3 +106,22 @@ def supervised_options(words: Sequence[str]) -> StartOptions:
 
 def embedded_store_environment(state_dir: str) -> dict[str, str]:
     return {"RAY_gcs_storage": "rocksdb", "RAY_gcs_storage_path": state_dir}
+
+
+# Left alone, a driver whose task was on a lost machine waits five minutes longer than the GCS does.
+PROMPT_KEEPALIVE = {"grpc_client_keepalive_time_ms": 15_000, "grpc_client_keepalive_timeout_ms": 50_000}
+
+
+def with_system_config(
+    options: StartOptions, defaults: Mapping[str, object], environ: Mapping[str, str]
+) -> StartOptions:
+    """Add settings to a head's --system-config, which reaches every node and driver. The user's own win."""
+    given = options.given()
+    try:
+        theirs = json.loads(given.get("--system-config", "{}"))
+    except ValueError:
+        return options  # Ray has its own words for that.
+    if "--head" not in given or not isinstance(theirs, dict):
+        return options
+    ours = {name: value for name, value in defaults.items() if f"RAY_{name}" not in environ}
+    return StartOptions((*options.words, f"--system-config={json.dumps(ours | theirs)}"))

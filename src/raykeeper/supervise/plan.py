@@ -16,9 +16,11 @@ from raykeeper.raycompat.install import find_ray, ray_version
 from raykeeper.raycompat.options import (
     DEFAULT_GCS_PORT,
     EMBEDDED_STORE_SINCE,
+    PROMPT_KEEPALIVE,
     StartOptions,
     embedded_store_environment,
     supervised_options,
+    with_system_config,
 )
 
 # These are for raykeeper alone. Ray's workers would inherit them.
@@ -73,7 +75,7 @@ class NodePlan:
 
 
 def make_plan(ray_words: Sequence[str], *, cluster: str | None, state_dir: Path | None) -> NodePlan:
-    options = supervised_options(ray_words)
+    options = with_system_config(supervised_options(ray_words), PROMPT_KEEPALIVE, os.environ)
     name = check_cluster_name(cluster or "default")
     ray = find_ray()
     environment = {name: value for name, value in os.environ.items() if name not in _OURS}
