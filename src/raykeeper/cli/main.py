@@ -23,6 +23,7 @@ COMMANDS = {
     "ls": "ls",
     "logs": "logs",
     "export": "export",
+    "serve": "serve",
     "import": "import_",
 }
 

@@ -29,7 +29,7 @@ _FORM = """<p>{hint}</p>
 
 @dataclass(frozen=True)
 class Access:
-    """`token` is None for no authentication. `hosts` are the names allowed besides localhost and addresses."""
+    """`token` is None for no authentication. `hosts` are names allowed besides localhost and addresses."""
 
     token: str | None
     hosts: frozenset[str] = frozenset()

@@ -10,19 +10,20 @@ import asyncio
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from aiohttp import web
 
-from raykeeper.archive.catalog import is_pruned
+from raykeeper.archive.catalog import is_pruned, read_summaries
 from raykeeper.archive.keys import RunKey, is_valid_name
 from raykeeper.archive.location import open_store
 from raykeeper.errors import RefError, StoreError
 from raykeeper.history.archive import Archive
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.model import Run
+from raykeeper.history.overview import group_places
 from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Selection
 from raykeeper.server.threads import in_thread
@@ -30,11 +31,12 @@ from raykeeper.server.threads import in_thread
 T = TypeVar("T")
 
 PATIENCE = 60.0
+MOST_DOWNLOADS = 32
 _THREADS = 4
 _OPEN_RUNS = 8
 _ANSWERS = 32
 _FRESH_LIVE = 0.5
-_FRESH_ENDED = 5.0  # A head that restarts with its state brings an ended run back.
+_FRESH_ENDED = 2.0  # A head that restarts with its state brings an ended run back.
 _FRESH_LISTS = 1.0
 _WRITE = 256 << 10
 
@@ -43,6 +45,7 @@ _WRITE = 256 << 10
 class _Opened:
     lock: asyncio.Lock
     selection: Selection | None = None
+    live: bool = False
     stale_at: float = 0.0
 
 
@@ -61,6 +64,7 @@ class Library:
         self.location = self._store.location
         self._patience = patience
         self._threads = asyncio.Semaphore(_THREADS)
+        self._downloads = asyncio.Semaphore(MOST_DOWNLOADS)
         self._opened: OrderedDict[RunKey, _Opened] = OrderedDict()
         self._answers: OrderedDict[Hashable, _Answer] = OrderedDict()
         # A download outlives its run's place in the cache, and must keep the same lock.
@@ -102,8 +106,22 @@ class Library:
         """Call `reading` on a log that an earlier call gave."""
         return await self._call(lambda: reading(log), self._lock(RunKey(log.cluster, log.run)))
 
-    async def stream(self, log: LogFile, start: int = 0, end: int | None = None) -> AsyncIterator[bytes]:
+    async def stream(
+        self, log: LogFile, start: int = 0, end: int | None = None
+    ) -> AsyncGenerator[bytes, None]:
         """A byte range, counted through all rotations. It holds one frame at a time, and no lock between."""
+        await self._in_time(
+            self._downloads.acquire(), f"{MOST_DOWNLOADS} logs are being sent. Try again later."
+        )
+        try:
+            async for piece in self._frames(log, start, end):
+                for at in range(0, len(piece), _WRITE):
+                    yield piece[at : at + _WRITE]
+                del piece
+        finally:
+            self._downloads.release()
+
+    async def _frames(self, log: LogFile, start: int, end: int | None) -> AsyncIterator[bytes]:
         offset = 0
         for generation in log.generations:
             stop = generation.size if end is None else min(generation.size, end - offset)
@@ -113,8 +131,7 @@ class Library:
                 continue
             pieces = log.reader.read(generation, first, stop)
             while piece := await self.read(log, lambda _: next(pieces, b"")):  # noqa: B023
-                for at in range(0, len(piece), _WRITE):
-                    yield piece[at : at + _WRITE]
+                yield piece
                 del piece
 
     async def tail_start(self, log: LogFile, lines: int) -> int:
@@ -132,22 +149,25 @@ class Library:
             if not view.places:
                 raise self._no_such_run(key)
             opened.selection = Selection("run", key.run, view)
-        else:
+        # A refresh makes the run work its tables out again, so spare one that has stopped.
+        elif opened.live or group_places(read_summaries(self._store, key)) != opened.selection.view.places:
             opened.selection.view.refresh()
-        fresh = _FRESH_ENDED if opened.selection.state == "ended" else _FRESH_LIVE
-        opened.stale_at = time.monotonic() + fresh
+        opened.live = opened.selection.state == "live"
+        opened.stale_at = time.monotonic() + (_FRESH_LIVE if opened.live else _FRESH_ENDED)
         return opened.selection
 
     def _lock(self, key: RunKey) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
 
     async def _call(self, work: Callable[[], T], *locks: asyncio.Lock) -> T:
+        late = f"{self.location} did not answer within {self._patience:g} s. Check its store, and try again."
+        return await self._in_time(in_thread(work, *locks, self._threads), late)
+
+    async def _in_time(self, waiting: Awaitable[T], message: str) -> T:
         try:
-            return await asyncio.wait_for(in_thread(work, *locks, self._threads), self._patience)
+            return await asyncio.wait_for(waiting, self._patience)
         except asyncio.TimeoutError:
-            raise StoreError(
-                f"{self.location} did not answer within {self._patience:g} s. Check its store, and try again."
-            ) from None
+            raise StoreError(message) from None
 
     def _no_such_run(self, key: RunKey) -> RefError:
         return RefError(f"The archive holds no run {'/'.join(key)!r}. `raykeeper ls` lists the runs.")

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import html
+import re
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from raykeeper.errors import RaykeeperError, RefError, StoreError, UsageError
+from raykeeper.raycompat.state_api import failure
+from raykeeper.server.proxy import LiveDownError
 
+_STATE_API = re.compile(r"/api/v0/(?!logs/)")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'"
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -40,6 +44,9 @@ async def plain_errors(request: web.Request, handler: Handler) -> web.StreamResp
     try:
         return await handler(request)
     except RaykeeperError as error:
-        statuses = {RefError: 404, UsageError: 400, StoreError: 503}
+        statuses = {RefError: 404, UsageError: 400, LiveDownError: 502, StoreError: 503}
         status = next((status for kind, status in statuses.items() if isinstance(error, kind)), 500)
-        return web.Response(status=status, text=str(error).encode(errors="backslashreplace").decode())
+        message = str(error).encode(errors="backslashreplace").decode()
+        if _STATE_API.search(request.path):
+            return web.json_response(failure(message), status=status)
+        return web.Response(status=status, text=message)

@@ -1,0 +1,114 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+import click
+from click.core import ParameterSource
+
+from raykeeper.cli.options import archive_option, cluster_option
+from raykeeper.cli.terminal import say
+from raykeeper.errors import UsageError
+
+if TYPE_CHECKING:
+    from raykeeper.server.standalone import Ways
+
+
+@click.command("serve", short_help="Ray's dashboard and API over the archive.")
+@click.option(
+    "--host", metavar="HOST", default="127.0.0.1", show_default=True, help="The address to listen on."
+)
+@click.option(
+    "--port",
+    metavar="PORT",
+    type=click.IntRange(0, 65535),
+    default=8266,
+    show_default=True,
+    help="0 takes any.",
+)
+@click.option(
+    "--no-auth", is_flag=True, help="Let every user of this machine read the archive. Loopback only."
+)
+@click.option(
+    "--allow-host", "hosts", metavar="NAME", multiple=True, help="Another name that this server goes by."
+)
+@click.option(
+    "--live",
+    metavar="URL",
+    help="Stand before this dashboard, and add the dead nodes and earlier runs of --cluster to it.",
+)
+@cluster_option
+@archive_option
+def command(
+    host: str,
+    port: int,
+    no_auth: bool,
+    hosts: tuple[str, ...],
+    live: str | None,
+    cluster: str | None,
+    archive: str | None,
+) -> None:
+    """Browse the archive, and point Ray's own CLI and SDK at it.
+
+    \b
+    Example:
+      raykeeper serve
+      ray job logs --address http://127.0.0.1:8266 my-job
+      raykeeper serve --live http://127.0.0.1:8265 --cluster training
+    """
+    if live is not None:
+        if no_auth or hosts:
+            raise UsageError(
+                "With --live, the live dashboard decides who may read. Leave out --no-auth and --allow-host."
+            )
+        _serve_gateway(live, cluster or "default", archive, host, port)
+        return
+    if click.get_current_context().get_parameter_source("cluster") is ParameterSource.COMMANDLINE:
+        raise UsageError("--cluster goes with --live. By itself, serve shows every cluster in the archive.")
+    from raykeeper.server.standalone import serve_archive
+
+    serve_archive(archive, host, port, auth=not no_auth, hosts=hosts, announce=_announce)
+
+
+def _announce(ways: Ways) -> None:
+    environment = f"RAY_AUTH_MODE={'token' if ways.auth else 'disabled'}"
+    lines = [
+        f"Serving {ways.location}. For Ray's own commands:",
+        f"  export {environment}" + (f" RAY_AUTH_TOKEN={ways.token}" if ways.token else ""),
+        f"  ray job list --address {ways.url}",
+        *([f"  ray logs job --id ID --address {ways.gcs}"] if ways.gcs else []),
+        "In a browser, open:",
+    ]
+    say("\n".join(lines))
+    click.echo(ways.link)
+
+
+def _serve_gateway(live: str, cluster: str, archive: str | None, host: str, port: int) -> None:
+    from raykeeper.archive.keys import check_cluster_name
+    from raykeeper.server.gateway import PATIENCE, create_gateway
+    from raykeeper.server.library import Library
+    from raykeeper.server.running import listen, serve, with_port
+
+    target, library = _dashboard(live), Library(archive, PATIENCE)
+    check_cluster_name(cluster)
+    with listen(host, port) as listener:
+        bound, port = listener.getsockname()[:2]
+        if target[1] == port and target[0] in (host, bound, "localhost", "127.0.0.1"):
+            raise UsageError(f"--live {live} is this server itself. Give the address of Ray's dashboard.")
+
+        def announce() -> None:
+            say(f"Serving {live}, with the past of cluster {cluster} from {library.location}.")
+            click.echo(f"http://{with_port(host, port)}/")
+
+        serve(lambda: create_gateway(live, library, cluster, say), listener, announce)
+
+
+def _dashboard(url: str) -> tuple[str, int | None]:
+    """Credentials in the URL would let every client in as their owner."""
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and not any(mark in url for mark in "@?#"):
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise UsageError("--live takes a dashboard's URL without credentials, such as http://127.0.0.1:8265.")

@@ -1,0 +1,1 @@
+"""Ray's HTTP API, answered from the archive."""

@@ -1,0 +1,83 @@
+"""Which run a request means, when its URL does not say."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+from raykeeper.archive.keys import RunKey
+from raykeeper.errors import RefError
+from raykeeper.history.archive import Archive
+from raykeeper.history.selection import Selection
+from raykeeper.raycompat.state import Row
+from raykeeper.server.answers.jobs import is_named, no_such_job
+from raykeeper.server.answers.source import Source
+from raykeeper.server.library import Library
+
+RECENT_RUNS = 8
+_MOST_REMEMBERED = 4096
+
+
+class Finder:
+    """With a `cluster`, `jobs`, `job` and `holder` find nothing of any other."""
+
+    def __init__(self, library: Library, cluster: str | None = None) -> None:
+        self.library = library
+        self.cluster = cluster
+        self._run_of: dict[str, RunKey] = {}
+
+    async def runs(self) -> list[Source]:
+        """Newest first."""
+        runs = await self.library.runs()
+        return [Source(self.library, RunKey(run.cluster, run.id)) for run in runs]
+
+    async def newest(self) -> Source:
+        for source in await self.runs():
+            return source
+        raise RefError("The archive holds no runs yet.")
+
+    async def jobs(self) -> list[tuple[RunKey, Row]]:
+        """Newest first, in brief."""
+        return await self.library.cached(("jobs", self.cluster), self._jobs)
+
+    async def job(self, name: str) -> Source:
+        for key, job in await self.jobs():
+            if is_named(job, name):
+                return Source(self.library, key)
+        raise no_such_job(name)
+
+    async def holder(self, kind: str, name: str) -> Source:
+        """The run of a node or an actor. Their ids are never used twice."""
+        if name not in self._run_of:
+            found = await self.library.resolve(name, lambda one: (one.kind, one.view.key), self.cluster)
+            if found[0] != kind or self.cluster not in (None, found[1].cluster):
+                raise RefError(f"The archive holds no {kind} {name}.")
+            if len(self._run_of) >= _MOST_REMEMBERED:
+                self._run_of.clear()
+            self._run_of[name] = found[1]
+        return Source(self.library, self._run_of[name])
+
+    async def task(self, name: str) -> Source:
+        """Task ids repeat, so the newest run that has it is taken."""
+        for source in (await self.runs())[:RECENT_RUNS]:
+            if await source.ask(partial(_has_task, name)):
+                return source
+        return await self.library.resolve(name, lambda one: Source(self.library, one.view.key))
+
+    async def log(self, query: Mapping[str, str]) -> Source:
+        if task := query.get("task_id"):
+            return await self.task(task)
+        if actor := query.get("actor_id"):
+            return await self.holder("actor", actor)
+        if submission := query.get("submission_id"):
+            return await self.job(submission)
+        if node := query.get("node_id"):
+            return await self.holder("node", node)
+        return await self.newest()
+
+    def _jobs(self, archive: Archive) -> list[tuple[RunKey, Row]]:
+        return [(RunKey(job.pop("cluster"), job.pop("run")), job) for job in archive.jobs(self.cluster)]
+
+
+def _has_task(name: str, run: Selection) -> bool:
+    return bool(run.view.state().get("tasks", name))

@@ -1,0 +1,226 @@
+"""Stands before a live dashboard. Ray answers what it can, and the archive what Ray has lost."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+
+from aiohttp import web
+
+from raykeeper.raycompat.front_end_rows import FIXED_REPLIES
+from raykeeper.raycompat.log_api import EMPTY_JOB_LOG, driver_log_name
+from raykeeper.raycompat.state import Row, has_ended
+from raykeeper.raycompat.state_api import is_empty_listing
+from raykeeper.raycompat.tasks import job_of
+from raykeeper.server.answers import cluster, jobs, logs, state
+from raykeeper.server.answers.finding import Finder
+from raykeeper.server.answers.routes import LIST, LOG, SUMMARY
+from raykeeper.server.answers.source import Source, encode, json_reply, tag_in
+from raykeeper.server.earlier import Earlier
+from raykeeper.server.fallback import Fallback
+from raykeeper.server.library import Library
+from raykeeper.server.memory import Memory, as_archived
+from raykeeper.server.notices import plain_errors
+from raykeeper.server.proxy import Live, accept, hang_up, is_websocket, join, relay
+
+PATIENCE = 15.0
+_SHORT = 1000
+_DATASETS = "api/data/datasets/{job}"
+
+
+def create_gateway(url: str, library: Library, cluster: str, say: Callable[[str], None]) -> web.Application:
+    """Call it on the loop that will serve it."""
+    live, memory = Live(url), Memory(Finder(library, cluster), say)
+    gateway = _Gateway(Fallback(live, memory), cluster)
+
+    async def lifetime(app: web.Application) -> AsyncIterator[None]:
+        memory.refresh()
+        yield
+        memory.close()
+        await live.close()
+
+    app = web.Application(middlewares=[plain_errors], handler_args={"auto_decompress": False})
+    app.cleanup_ctx.append(lifetime)
+    for path, handler in {
+        "api/jobs/": gateway.list_jobs,
+        "api/jobs/{job}": gateway.get_job,
+        "api/jobs/{job}/logs": gateway.job_log,
+        "api/jobs/{job}/logs/tail": gateway.tail_job_log,
+        "api/v0/logs": gateway.list_logs,
+        LOG: gateway.get_log,
+        LIST: gateway.state,
+        SUMMARY: gateway.state,
+        "api/v0/{kind:tasks}/timeline": gateway.state,
+        _DATASETS: gateway.datasets,
+        "nodes/{node}": gateway.node,
+        "logical/actors/{actor}": gateway.actor,
+    }.items():
+        app.router.add_get(f"/{path}", handler, allow_head=False)
+    app.router.add_route("*", "/{rest:.*}", live.forward)
+    return app
+
+
+class _Gateway:
+    def __init__(self, fallback: Fallback, cluster: str) -> None:
+        self._fallback = fallback
+        self._live, self._memory = fallback.live, fallback.memory
+        self._earlier = Earlier(fallback.memory, cluster)
+
+    async def list_jobs(self, request: web.Request) -> web.Response:
+        (answer, live), (_, version) = await asyncio.gather(
+            self._live.ask(request, request.rel_url.raw_path_qs), self._live.ask(request, "/api/version")
+        )
+        if not isinstance(live, list) or not isinstance(version, dict):
+            return answer
+        listed = {_identity(job) for job in live}
+        taken = {job["submission_id"] for job in live if job.get("submission_id")}
+        for key, job in await self._memory.jobs():
+            # Of its own run Ray has the last word: a job that it does not list was deleted.
+            if key.run != version.get("session_name") and _identity(job) not in listed:
+                live.append(as_archived(job, key, taken))
+                taken |= {job.get("submission_id")} - {None}
+        return json_reply(await asyncio.to_thread(encode, live))
+
+    async def get_job(self, request: web.Request) -> web.StreamResponse:
+        name = request.match_info["job"]
+        answer, _ = await self._live.ask(request, request.rel_url.raw_path_qs)
+        if answer.status != 404:
+            return answer
+
+        async def recall(session: str | None) -> web.Response:
+            source, job = await self._earlier.job(name, session)
+            taken = [job["submission_id"]] if name == source.tag(job.get("submission_id") or "") else []
+            return json_reply(as_archived(job, source.key, taken))
+
+        response = await self._fallback.archived(request, recall)
+        return answer if response is None else response
+
+    async def job_log(self, request: web.Request) -> web.StreamResponse:
+        name = request.match_info["job"]
+        job, lost = await self._standing(request, name)
+
+        async def recall(session: str | None) -> web.StreamResponse:
+            source, row = await self._earlier.job_with_log(name, job, session)
+            return await jobs.send_job_log(
+                request, source, await source.ask(lambda r: jobs.driver_log(r, row))
+            )
+
+        if lost:
+            return await self._fallback.archive_first(request, recall)
+        if job is None:
+            return await self._live.forward(request)
+        # A new node on the old address finds no such file, and calls that an empty log.
+        ended = has_ended("jobs", job)
+        return await self._fallback.live_first(
+            request, recall, lambda first: ended and first == EMPTY_JOB_LOG
+        )
+
+    async def tail_job_log(self, request: web.Request) -> web.StreamResponse:
+        name = request.match_info["job"]
+        if not is_websocket(request):
+            return await self._live.forward(request)
+        job, lost = await self._standing(request, name)
+
+        async def archived() -> tuple[Source, Row] | None:
+            return await self._fallback.archived(
+                request, lambda session: self._earlier.job_with_log(name, job, session)
+            )
+
+        if lost and (found := await archived()):
+            return await jobs.tail_into(request, await accept(request), *found)
+        socket = await self._live.connect(request)
+        if isinstance(socket, web.Response):
+            return socket
+        client = await accept(request)
+        said_nothing = not await join(client, socket) and not client.closed
+        if said_nothing and job and not lost and (found := await archived()):
+            return await jobs.tail_into(request, client, *found)
+        await hang_up(request, client, socket.close_code)
+        return client
+
+    async def list_logs(self, request: web.Request) -> web.StreamResponse:
+        async def recall(session: str | None) -> web.Response:
+            return await logs.list_logs(request, await self._earlier.node(request.query, session))
+
+        return await self._fallback.live_first(request, recall)
+
+    async def get_log(self, request: web.Request) -> web.StreamResponse:
+        async def recall(session: str | None) -> web.StreamResponse:
+            query = dict(request.query)
+            if task := query.get("task_id"):
+                source = await self._earlier.run_of(task, session)
+            elif actor := query.get("actor_id"):
+                source = await self._earlier.holder("actor", actor, session)
+            elif name := query.get("submission_id"):
+                status, job = await self._fallback.live_job(request, name)
+                if status not in (200, 404):
+                    raise jobs.no_such_job(name)
+                source, job = await self._earlier.job_with_log(name, job, session)
+                if node := job.get("driver_node_id"):
+                    query = {"node_id": node, "filename": driver_log_name(job["submission_id"])}
+            else:
+                source = await self._earlier.node(request.query, session)
+            return await logs.get_log(request, source, query)
+
+        return await self._fallback.live_first(request, recall)
+
+    async def state(self, request: web.Request) -> web.StreamResponse:
+        keys, values = (request.query.getall(f"filter_{part}", []) for part in ("keys", "values"))
+        ids = [v for k, v in zip(keys, values, strict=False) if k in ("job_id", "task_id")]
+        ids += request.query.getall("job_id", [])
+        if not ids:
+            return await self._live.forward(request)
+
+        async def recall(session: str | None) -> web.Response:
+            source = await self._earlier.run_of(ids[0], session)
+            if request.path.endswith("/timeline"):
+                return await state.timeline(request, source)
+            answer = state.summarise if request.path.endswith("/summarize") else state.list_rows
+            return await answer(request, [source], [])
+
+        if tag_in(ids[0]):
+            return await self._fallback.archive_first(request, recall)
+        async with await self._live.send(request, readable=True) as answer:
+            first = await self._live.peek(answer)
+            # A head that restarts with its state keeps its jobs, and forgets their tasks.
+            if request.match_info["kind"] == "tasks" and is_empty_listing(first):
+                job, lost = await self._standing(request, job_of(ids[0]))
+                if job and lost and (response := await self._fallback.archived(request, recall)) is not None:
+                    return response
+            return await relay(request, answer, first)
+
+    async def datasets(self, request: web.Request) -> web.StreamResponse:
+        if tag_in(request.match_info["job"]):
+            return json_reply(FIXED_REPLIES[_DATASETS])
+        return await self._live.forward(request)
+
+    async def node(self, request: web.Request) -> web.StreamResponse:
+        async def recall(session: str | None) -> web.Response:
+            return await cluster.node(
+                request, await self._earlier.holder("node", request.match_info["node"], session)
+            )
+
+        return await self._fallback.live_first(request, recall, _lacks(request.match_info["node"]))
+
+    async def actor(self, request: web.Request) -> web.StreamResponse:
+        async def recall(session: str | None) -> web.Response:
+            name = request.match_info["actor"]
+            return await cluster.actor(request, await self._earlier.holder("actor", name, session))
+
+        return await self._fallback.live_first(request, recall, _lacks(request.match_info["actor"]))
+
+    async def _standing(self, request: web.Request, name: str) -> tuple[Row | None, bool]:
+        """The job as Ray has it, and whether Ray has lost it or its driver's node."""
+        status, job = await self._fallback.live_job(request, name)
+        if job is None:
+            return None, status == 404
+        return job, await self._fallback.has_lost(request, job.get("driver_node_id"))
+
+
+def _identity(job: Row) -> tuple[object, ...]:
+    return job.get("submission_id") or job.get("job_id"), job.get("start_time")
+
+
+def _lacks(name: str) -> Callable[[bytes], bool]:
+    """Asked for a node or an actor that it does not know, Ray may give a short reply about nothing."""
+    return lambda first: len(first) < _SHORT and first.endswith(b"}") and name.encode() not in first

@@ -1,0 +1,78 @@
+"""Starts the server of an archive: settles who may read it, and says how to reach it."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from raykeeper.errors import UsageError
+from raykeeper.history.archive import open_archive
+from raykeeper.raycompat.auth import find_token
+from raykeeper.raycompat.front_end import find_front_end
+from raykeeper.raycompat.gcs_stand_in import LOOPBACK_THAT_RAY_KEEPS, GcsStandIn
+from raykeeper.server.access import Access
+from raykeeper.server.app import create_app
+from raykeeper.server.library import Library
+from raykeeper.server.running import listen, serve, with_port
+
+
+class Ways(NamedTuple):
+    """How to reach a server. `token` is one made up for it, which Ray's clients must be told."""
+
+    location: str
+    url: str
+    link: str
+    gcs: str | None
+    auth: bool
+    token: str | None
+
+
+def serve_archive(
+    location: str | None,
+    host: str,
+    port: int,
+    *,
+    auth: bool,
+    hosts: Iterable[str],
+    announce: Callable[[Ways], None],
+) -> None:
+    open_archive(location)
+    with listen(host, port) as listener, contextlib.ExitStack() as stack:
+        bound, port = listener.getsockname()[:2]
+        address = ipaddress.ip_address(bound)
+        if not auth and not address.is_loopback:
+            raise UsageError(
+                f"--no-auth on {host} would show every log to the whole network. "
+                "Leave it out, or leave --host out and use an SSH tunnel."
+            )
+        names = [host, *hosts, *([] if address.is_loopback else [socket.gethostname()])]
+        rays = find_token(os.environ)
+        made = secrets.token_hex(32) if auth and rays is None else None
+        access = Access(made or rays if auth else None, frozenset(name.lower() for name in names))
+        reached = with_port(socket.gethostname() if address.is_unspecified else host, port)
+        stand_in = _stand_in(LOOPBACK_THAT_RAY_KEEPS if address.is_loopback else bound, port, reached)
+        gcs = None
+        if stand_in is not None:
+            stack.callback(stand_in.close)
+            gcs = stand_in.address
+            if address.is_unspecified:
+                gcs = f"{socket.gethostname()}:{gcs.rpartition(':')[2]}"
+        library, url = Library(location), f"http://{reached}"
+        ways = Ways(
+            library.location, url, f"{url}/?token={access.key}" if auth else f"{url}/", gcs, auth, made
+        )
+        serve(lambda: create_app(library, access, find_front_end()), listener, lambda: announce(ways))
+
+
+def _stand_in(host: str, port: int, dashboard: str) -> GcsStandIn | None:
+    """On the next port, or any. macOS has no second loopback address, and there Ray keeps the first."""
+    hosts = [host, "127.0.0.1"] if host == LOOPBACK_THAT_RAY_KEEPS else [host]
+    for address in (with_port(one, number) for one in hosts for number in ((port + 1) % 65536, 0)):
+        with contextlib.suppress(OSError):
+            return GcsStandIn(address, dashboard)
+    return None

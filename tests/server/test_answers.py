@@ -1,0 +1,149 @@
+"""Ray's API over runs that were imported or are being recorded. No Ray runs here."""
+
+import asyncio
+import http.client
+import os
+import re
+
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+
+from raykeeper.raycompat.front_end import find_front_end, offer_dead_nodes
+from raykeeper.raycompat.log_api import Framer, list_files
+from raykeeper.raycompat.state_summaries import summarise_lineage
+from raykeeper.server.access import Access
+from raykeeper.server.app import create_app
+from raykeeper.server.library import Library
+from tests.doubles.sessions import NODE, OTHER_NODE, SESSION
+from tests.server.serving import BEARER, add_run, session_name, write_job
+
+LOG = f"/api/v0/logs/file?node_id={NODE}&filename="
+AWKWARD = 'é "quoted" \\ \x1b[31mred\x1b[0m 🙂\n' * 40_000
+
+
+def test_the_root_spans_runs_and_the_newest_job_of_a_name_wins(serve, store, tmp_path):
+    old = add_run(store, tmp_path, "c", 1, {"same": "old\n", "only-old": "x\n"})
+    add_run(store, tmp_path, "d", 2, {"same": "new\n"}, OTHER_NODE)
+    server = serve()
+
+    listed = {
+        (job["submission_id"], job["metadata"]["raykeeper.run"]) for job in server.get("/api/jobs/").json
+    }
+    first, second = f"c/{session_name(1)}", f"d/{session_name(2)}"
+    assert listed == {("same", first), ("only-old", first), ("same", second)}
+    assert server.get("/api/jobs/same/logs").json == {"logs": "new\n"}
+    assert server.get(f"{old}/api/jobs/same/logs").json == {"logs": "old\n"}
+    assert server.get(f"{LOG}job-driver-same.log").body == b"old\n"
+    assert server.get("/api/v0/logs/file?submission_id=only-old&node_ip=127.0.0.2").body == b"x\n"
+    assert server.get("/api/v0/nodes?limit=1").result["num_filtered"] == 2
+    assert server.get("/api/jobs/never").status == 404
+
+
+def test_a_job_known_only_from_logs_has_what_rays_clients_insist_on(serve, store, tmp_path):
+    run = add_run(store, tmp_path, "c", 1, {"j": "x\n"})
+    server = serve()
+
+    assert [server.get(f"{root}/api/jobs/").json[0]["entrypoint"] for root in ("", run)] == ["", ""]
+    assert server.get(f"{run}/api/jobs/j").json["driver_node_id"] == NODE
+
+
+def test_a_long_log_arrives_whole_by_every_route(serve, store, tmp_path):
+    add_run(store, tmp_path, "c", 1, {"j": AWKWARD})
+    server = serve()
+    whole = f"{LOG}job-driver-j.log&lines=-1"
+
+    assert server.get("/api/jobs/j/logs").json["logs"] == AWKWARD
+    assert server.tail("/api/jobs/j/logs/tail") == (AWKWARD, 1000)
+    assert server.get(whole).body.decode() == AWKWARD
+    assert server.get(f"{whole}&filter_ansi_code=true").body.decode() == re.sub("\x1b.*?m", "", AWKWARD)
+    assert server.get(f"{LOG}job-driver-j.log").body.count(b"\n") == 1000
+
+
+def test_only_old_clients_get_the_status_byte(serve, store, tmp_path):
+    add_run(store, tmp_path, "c", 1, {"j": "a\nb\nc\n"})
+    server = serve()
+    tail = f"{LOG}job-driver-j.log&lines=2"
+    old_front_end = {**BEARER, "User-Agent": "Mozilla/5.0", "Accept": "application/json, text/plain"}
+
+    assert server.get(f"{tail}&media_type=file").body == b"1b\nc\n"
+    assert server.get(tail, old_front_end).body == b"1b\nc\n"
+    assert server.get(f"{tail}&media_type=file&filter_ansi_code=False").body == b"b\nc\n"
+    assert server.get(tail).body == b"b\nc\n"
+
+
+def test_no_chunk_ends_inside_a_character_or_a_colour():
+    framer = Framer("each", strip_colours=True)
+    chunks = [framer.feed(bytes([byte])) for byte in "é\x1b[31m🙂".encode()] + [framer.finish()]
+
+    assert [chunk.decode() for chunk in chunks if chunk] == ["1é", "1🙂"]
+
+
+@pytest.mark.parametrize(
+    ("glob", "expected"),
+    [
+        ("*", {"raylet": ["raylet.out"], "internal": ["events/"]}),
+        ("events/*", {"internal": ["events/a.log"]}),
+        ("**/*.log", {"internal": ["events/a.log"]}),
+        ("*.log", {}),
+    ],
+)
+def test_globs_stop_at_folders(glob, expected):
+    assert list_files(["raylet.out", "events/a.log"], glob) == expected
+
+
+def test_a_live_log_is_followed_until_its_run_ends(serve, session, record):
+    write_job(session.start_node(head=True), "j", "first\n", status=None)
+    recorder = record().catch_up()
+    server = serve()
+
+    with server.open(f"/runs/c/{SESSION}/ray/api/v0/logs/stream?submission_id=j") as response:
+        assert response.readline() == b"first\n"
+        session.append("job-driver-j.log", "second\n")
+        recorder.catch_up()
+        assert response.readline() == b"second\n"
+        session.append("job-driver-j.log", "last\n")
+        recorder.stop()
+        assert response.read() == b"last\n"
+
+
+def test_a_damaged_log_is_never_passed_off_as_whole(serve, store, tmp_path):
+    add_run(store, tmp_path, "c", 1, {}, files={"big.log": os.urandom(9 << 20)})
+    segment = max((tmp_path / "archive" / "runs").rglob("*.zst"), key=lambda path: path.stat().st_size)
+    segment.chmod(0o600)
+    with segment.open("r+b") as file:
+        file.seek(6 << 20)
+        file.write(b"damage")
+
+    with pytest.raises(http.client.IncompleteRead):
+        serve().get(f"{LOG}big.log&lines=-1")
+
+
+def test_lineage_keeps_orphans_and_survives_any_depth():
+    def task(number):
+        parent = {"parent_task_id": str(number - 1)}
+        return {"task_id": str(number), "name": "f", "type": "NORMAL_TASK", "state": "FINISHED", **parent}
+
+    (top,) = summarise_lineage([task(number) for number in range(3000)], [])["summary"]
+
+    assert top["state_counts"] == {"FINISHED": 3000}
+
+
+def test_the_front_end_is_rays_own_but_for_one_filter(serve, store, tmp_path):
+    run, build, server = add_run(store, tmp_path, "c", 1, {}), find_front_end(), serve()
+    (script,) = build.glob("static/js/main.*.js")
+
+    assert server.get(f"{run}/").body == (build / "index.html").read_bytes()
+    served = server.get(f"{run}/static/js/{script.name}").body
+    assert served == offer_dead_nodes(script.read_bytes())
+    assert served.count(b'"ALIVE"===') == script.read_bytes().count(b'"ALIVE"===') - 1
+    assert server.get("/runs/c/session_none/ray/").status == 404
+
+
+def test_without_ray_the_dashboard_says_how_to_get_it(store, tmp_path, serve):
+    run = add_run(store, tmp_path, "c", 1, {})
+
+    async def visit():
+        async with TestClient(TestServer(create_app(Library(store.location), Access(None)))) as client:
+            return await (await client.get(f"{run}/")).text()
+
+    assert "pip install 'ray[default]'" in asyncio.run(visit())
