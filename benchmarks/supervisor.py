@@ -27,7 +27,8 @@ while True:
 _STRANDED_DRIVER = """
 import ray, time
 ray.init(address="auto")
-ray.get(ray.remote(resources={"worker": 1}, max_retries=0)(lambda: (print("working"), time.sleep(999))).remote())
+work = lambda: (print("working"), time.sleep(999))
+ray.get(ray.remote(resources={"worker": 1}, max_retries=0)(work).remote())
 """
 _THROUGHPUT = """
 import ray, time
