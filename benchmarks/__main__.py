@@ -6,7 +6,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import collector, machines, reading, supervisor
+from benchmarks import collector, machines, pages, reading, supervisor
 from tests.testbed.isolation import enter_private_network, use_private_environment
 from tests.testbed.tools import Unavailable
 
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "idle": collector.idle,
     "objects": collector.objects,
     "reading": reading.latency,
+    "pages": pages.latency,
     "run": machines.run_overhead,
     "loss": machines.power_loss,
     "recovery": supervisor.recovery,

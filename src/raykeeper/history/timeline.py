@@ -19,6 +19,7 @@ from raykeeper.history.logfile import LogFile
 from raykeeper.history.model import Node, Run
 from raykeeper.history.selection import Kind, Selection
 from raykeeper.raycompat.daemons import DASHBOARD
+from raykeeper.raycompat.events import rows_in
 from raykeeper.raycompat.layout import EVENTS_LOG
 from raykeeper.raycompat.state import Row
 
@@ -198,6 +199,9 @@ def _events(events: Iterable[Row]) -> Iterator[Moment]:
         if severity and time and label != _NODE_REMOVED:  # The table of nodes has that one.
             what = _EVENT_TITLES.get(label) or label.removeprefix("RAY_").replace("_", " ").lower()
             text, worker = event["message"].replace("\\n", "\n"), event["custom_fields"].get("worker_id")
+            for kind, row in rows_in(event):
+                if kind == "workers":  # Ray's message begins with a paragraph that is always the same.
+                    text = f"Worker {row['pid']}: {row['exit_detail'] or 'no reason was given.'}\n\n{text}"
             subject: tuple[Kind, str] | None = ("worker", str(worker)) if worker else None
             yield Moment(time, what, severity, text, event["node_id"], subject)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
+from raykeeper.history.endings import RUN_ENDED
 from raykeeper.raycompat.state import Row
 from raykeeper.server.pages.links import dashboard_url, output_url
 
@@ -48,7 +49,7 @@ def job(cluster: str, run: str, row: Row) -> Job:
         id=name,
         cluster=cluster,
         run=run,
-        status=status,
+        status="cut off" if row.get("error_type") == RUN_ENDED else status,
         entrypoint=row.get("entrypoint") or "",
         message="" if status in ("SUCCEEDED", "RUNNING") else row.get("message") or "",
         started=started,

@@ -53,6 +53,7 @@ class LogText:
     def __init__(self, log: LogFile) -> None:
         self._log = log
         *self._starts, self.size = itertools.accumulate((part.size for part in log.generations), initial=0)
+        self.searchable = min(self.size, SEARCHED_BYTES)
         self.damage: list[str] = []
 
     def mark(self, offset: int) -> str:
@@ -85,8 +86,8 @@ class LogText:
     def start_of_line(self, number: int) -> int | None:
         """None if the log has no such line in its first `SEARCHED_BYTES`."""
         to_pass = number - 1
-        for start in range(0, min(self.size, SEARCHED_BYTES), _BLOCK):
-            block = self._read(start, min(start + _BLOCK, SEARCHED_BYTES))
+        for start in range(0, self.searchable, _BLOCK):
+            block = self._read(start, min(start + _BLOCK, self.searchable))
             if (breaks := block.count(b"\n")) >= to_pass:
                 found = start + len(block) - len(block.split(b"\n", to_pass)[-1])
                 return found if found < self.size else None

@@ -10,11 +10,11 @@ from raykeeper.server.pages.ansi import uncoloured
 _TONES = {
     "good": ("succeeded",),
     "busy": ("live", "running"),
-    "warn": ("silent", "pending", "warning"),
+    "warn": ("silent", "pending", "cut off", "warning"),
     "bad": ("failed", "died", "failure"),
 }
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
-_LONGEST_GIST = 200
+_LONGEST_GIST = 160
 
 
 def clock(seconds: float | None, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
@@ -61,4 +61,4 @@ def gist(message: str) -> str:
     frames = [at for at, line in enumerate(lines) if line.startswith('  File "')]
     after = [line for line in lines[frames[-1] :] if not line.startswith(" ")] if frames else []
     line = (after or lines)[0].strip()
-    return line if len(line) <= _LONGEST_GIST else f"{line[:_LONGEST_GIST].rstrip()}…"
+    return line if len(line) <= _LONGEST_GIST else f"{line[:_LONGEST_GIST].rsplit(' ', 1)[0]}…"

@@ -33,6 +33,7 @@ _LISTS = ("events", "jobs", "tasks", "actors", "workers", "gaps", "nodes")
 class _List(Generic[T]):
     rows: Sequence[T]
     total: int
+    notable: int  # How many of them are worth a place on the run's page.
     page: Paged[T] | None = None
 
 
@@ -50,8 +51,9 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
     ) -> _List[T]:
         if name == show:
             whole = paged(request, rows, total)
-            return _List(whole.rows, whole.total, whole)
-        return _List([] if show else (rows if first is None else first)[:FIRST_ROWS], total or len(rows))
+            return _List(whole.rows, whole.total, whole.total, whole)
+        notable = rows if first is None else first
+        return _List([] if show else notable[:FIRST_ROWS], total or len(rows), total or len(notable))
 
     key, state, story = selection.view.key, selection.view.state(), timeline(selection)
     jobs = [entries.job(*key, row) for row in state.rows("jobs").rows]
@@ -74,14 +76,14 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
         machines={**machines(selection), **{life.node: life.host or life.ip for life in story.lives}},
         damage=list(dict.fromkeys(state.damage())),
         task_count=failed.total,
-        events=listed("events", story.moments, _weightiest(story.moments)),
+        events=listed("events", story.moments, _weightiest(story.moments), len(story.moments)),
         jobs=listed("jobs", jobs),
         tasks=listed("tasks", tasks, total=failed.matched + cut_off.matched),
         actors=listed("actors", _unintended_first(actors), [one for one in actors if not one.intended]),
         workers=listed("workers", _unintended_first(workers), [one for one in workers if not one.intended]),
         gaps=listed("gaps", selection.gaps()),
         nodes=listed("nodes", sorted(story.lives, key=lambda life: life.ending not in ("died", "silent"))),
-        files=_List([] if show else by_interest(files)[:FIRST_ROWS], len(files)),
+        files=_List([] if show else by_interest(files)[:FIRST_ROWS], len(files), len(files)),
     )
 
 

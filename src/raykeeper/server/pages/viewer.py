@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import posixpath
 import time
@@ -19,7 +20,7 @@ from raykeeper.history.selection import Selection
 from raykeeper.raycompat.layout import logical_name, parse_log_name
 from raykeeper.server.library import LIBRARY
 from raykeeper.server.pages.ansi import Painter
-from raykeeper.server.pages.excerpts import PAGE_BYTES, SEARCHED_BYTES, Excerpt, LogText
+from raykeeper.server.pages.excerpts import PAGE_BYTES, Excerpt, LogText
 from raykeeper.server.pages.links import log_url, with_query
 from raykeeper.server.pages.rendering import page, render
 from raykeeper.server.pages.requests import in_run, number_in
@@ -80,7 +81,7 @@ def _show(request: web.Request, run: Selection) -> web.Response:
         excerpt=excerpt,
         rows=_rows(text, excerpt, chosen),
         missed=missed,
-        searched=SEARCHED_BYTES,
+        searched=text.searchable,
         earlier=earlier if excerpt.start else None,
         later=None if at_end else later,
         news=_next_news(log, text, excerpt) if at_end else None,
@@ -172,8 +173,9 @@ async def _download(request: web.Request) -> web.StreamResponse:
     await response.prepare(request)
     try:
         if request.method != "HEAD":
-            async for chunk in request.app[LIBRARY].stream(log):
-                await response.write(chunk)
+            async with contextlib.aclosing(request.app[LIBRARY].stream(log)) as chunks:
+                async for chunk in chunks:
+                    await response.write(chunk)
     except (RaykeeperError, ConnectionError):
         # The status has been sent. Closing short of the promised length is what marks a download as failed.
         response.force_close()

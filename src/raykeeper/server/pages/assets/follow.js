@@ -7,6 +7,7 @@ const MOST_CHARACTERS = 4e6;
 const log = document.getElementById("log");
 const button = document.getElementById("follow");
 const note = document.getElementById("follow-note");
+let lastHtml = "";
 let turn = 0; // Changes with each click, so that a reply to an earlier one is dropped.
 
 const atBottom = () => innerHeight + scrollY >= document.documentElement.scrollHeight - 60;
@@ -19,15 +20,18 @@ function append(news) {
   log.querySelector(".unfinished")?.remove();
   log.insertAdjacentHTML("beforeend", news.html);
   log.dataset.next = news.next;
-  if (log.firstElementChild) document.getElementById("nothing-yet")?.remove();
+  for (const stale of document.querySelectorAll("#nothing-yet, #extent")) stale.remove();
   if (!pinned) return;
+  const first = log.firstElementChild;
   let characters = log.textContent.length;
   while (log.childElementCount > MOST_ROWS || characters > MOST_CHARACTERS) {
     characters -= log.firstElementChild.textContent.length;
     log.firstElementChild.remove();
-    for (const link of document.querySelectorAll("a.earlier")) {
-      link.search = log.firstElementChild.querySelector("a").search.replace("at=", "before=");
-    }
+  }
+  if (log.firstElementChild !== first) {
+    const position = log.querySelector("a").search.replace("at=", "before=");
+    document.getElementById("start").href = "?after=0";
+    document.getElementById("earlier").href = `${position}#end`;
   }
   toBottom();
 }
@@ -39,8 +43,8 @@ async function poll(mine) {
     if (!reply.ok) throw new Error(`status ${reply.status}`);
     const news = await reply.json();
     if (mine !== turn) return;
-    if (news.more || news.next !== log.dataset.next || news.html !== log.lastHtml) append(news);
-    log.lastHtml = news.html;
+    if (news.html !== lastHtml) append(news); // Else the same unfinished line, or nothing.
+    lastHtml = news.html;
     if (news.more) wait = 50;
     else if (news.state === "ended") return setFollowing(false, "The log has ended.");
     note.textContent = news.state === "silent" ? "Its collector is silent. Waiting for it…" : "Following…";
@@ -61,17 +65,9 @@ function setFollowing(on, why = "") {
   }
 }
 
-if (button) {
-  button.hidden = false;
-  button.addEventListener("click", () => {
-    if (log.dataset.next) setFollowing(!isFollowing());
-    else location.assign(button.dataset.end);
-  });
-  if (log.dataset.next && new URLSearchParams(location.search).has("follow")) setFollowing(true);
-}
-// Links from elsewhere carry no fragment.
-if (!location.hash) {
-  const chosen = document.getElementById("here");
-  if (chosen) chosen.scrollIntoView({ block: "center" });
-  else if (!location.search) toBottom();
-}
+button.hidden = false;
+button.addEventListener("click", () => {
+  if (log.dataset.next) setFollowing(!isFollowing());
+  else location.assign(button.dataset.end);
+});
+if (log.dataset.next && new URLSearchParams(location.search).has("follow")) setFollowing(true);
