@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from raykeeper.history.logfile import LogFile
     from raykeeper.history.model import Gap, Node, Run
     from raykeeper.history.selection import Selection
+    from raykeeper.history.state import Page, RunState, TaskLog
 
 __all__ = [
     "Archive",
@@ -23,11 +24,14 @@ __all__ = [
     "Gap",
     "LogFile",
     "Node",
+    "Page",
     "RaykeeperError",
     "RefError",
     "Run",
+    "RunState",
     "Selection",
     "StoreError",
+    "TaskLog",
     "__version__",
     "export",
     "follow",
@@ -43,6 +47,7 @@ _MODULES = {
     "history.logfile": ("LogFile",),
     "history.model": ("Gap", "Node", "Run"),
     "history.selection": ("Selection",),
+    "history.state": ("Page", "RunState", "TaskLog"),
 }
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from raykeeper.history.archive import Archive
     from raykeeper.history.logfile import LogFile
     from raykeeper.history.selection import Selection
+    from raykeeper.history.state import TaskLog
 
 _FIRST_FLUSH_PATIENCE = 10.0
 _BUCKET_POLL = 1.0
@@ -57,7 +58,7 @@ class Printer:
         sys.stdout.buffer.flush()
 
 
-@click.command("logs", short_help="Print the logs of a run, node, job or worker.")
+@click.command("logs", short_help="Print the logs of a run, node, job, worker, actor or task.")
 @click.argument("ref", default="last")
 @click.option("--file", "pattern", metavar="GLOB", help="Print these of REF's files, not its usual output.")
 @click.option("-n", "--tail", metavar="N", type=click.IntRange(0), help="Only the last N lines of each file.")
@@ -69,8 +70,9 @@ def command(
 ) -> None:
     """Print REF's output: a run's or a job's drivers, a worker's stdout and stderr, or a node's raylet.
 
-    REF is `last` (the default), a cluster, a run, a node, worker, job or submission id, the start of one,
-    or IP:PID. A single file goes to a pipe byte for byte.
+    REF is `last` (the default), a cluster, a run, a node, worker, job, submission, actor, task or lease id,
+    the start of one, or IP:PID. A task's output is its part of its worker's.
+    A single file goes to a pipe byte for byte.
 
     \b
     Examples:
@@ -88,10 +90,15 @@ def command(
         note_gaps(selection.gaps())
         fail_on_damage(selection.damage())
         raise RaykeeperError(_nothing_to_print(selection, pattern))
+    parts = _parts_of_task(selection, following=following) if selection.kind == "task" and not pattern else []
     printer = Printer(headings=len(logs) > 1)
     damage = []
     try:
-        if following:
+        if parts:
+            for part in parts:
+                for chunk in part.stream(tail):
+                    printer.write(part.log, chunk)
+        elif following:
             slower = {"poll": _BUCKET_POLL} if opened.store.is_remote else {}
             for log, chunk in follow(selection, pattern, tail, say, **slower):
                 printer.write(log, chunk)
@@ -105,10 +112,26 @@ def command(
                     damage.append(str(error))
     finally:
         printer.finish()
-    if not any(log.size for log in logs):
+    if parts and all(part.start == part.end for part in parts):
+        say(f"Task {selection.id} printed nothing.")
+    elif not any(log.size for log in logs):
         say(f"{', '.join(log.name for log in logs[:3])}: empty.")
     note_gaps(selection.gaps(logs))
     fail_on_damage([*selection.damage(), *damage])
+
+
+def _parts_of_task(selection: Selection, *, following: bool) -> list[TaskLog]:
+    """Its slices, first attempt first. None, and a note, where the whole worker has to be shown."""
+    rows, state = selection.rows(), selection.view.state_about("task", selection.id)
+    found = [state.task_log(row, suffix) for row in reversed(rows) for suffix in ("out", "err")]
+    parts = [part for part in found if part]
+    if following and rows[0]["state"] not in ("FINISHED", "FAILED"):
+        say("The task is still running, so this follows its whole worker.")
+    elif parts and all(part.is_slice for part in parts):
+        return parts
+    else:
+        say("Ray did not note which lines are this task's, so this is the output of its whole worker.")
+    return []
 
 
 def _find_soon(archive: Archive, ref: str, within: str | None) -> Selection:
@@ -132,5 +155,10 @@ def _nothing_to_print(selection: Selection, pattern: str | None) -> str:
         return (
             f"No driver output in {subject}. Ray keeps it only for submitted jobs; `raykeeper run` keeps it "
             "for any command. For what tasks and actors printed, add --file 'worker-*'."
+        )
+    if selection.kind in ("task", "actor"):
+        return (
+            f"No output of {subject}: it never reached a worker, or that worker's node was not recorded. "
+            f"`raykeeper ls {selection.kind}s {selection.id} --json` shows what Ray knew of it."
         )
     return f"No output of {subject}. {advice}"

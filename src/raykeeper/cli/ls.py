@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
+from raykeeper.cli import ls_state
 from raykeeper.cli.options import archive_option, json_option, within_option
-from raykeeper.cli.reports import fail_on_damage, print_json, print_table, size_text, time_text
+from raykeeper.cli.reports import fail_on_damage, note_gaps, print_json, print_table, size_text, time_text
 from raykeeper.cli.terminal import say
 from raykeeper.errors import UsageError
 
 if TYPE_CHECKING:
     from raykeeper.history.archive import Archive
+    from raykeeper.history.selection import Selection
 
 SHORT_ID = 12
 
@@ -34,12 +36,13 @@ def _runs(archive: Archive, ref: str | None, within: str | None) -> Listing:
             time_text(run.started),
             time_text(run.last_seen),
             f"{run.nodes} ({run.silent_nodes} silent)" if run.silent_nodes else run.nodes,
+            f"{run.jobs} ({run.outcomes['FAILED']} failed)" if "FAILED" in run.outcomes else run.jobs,
             size_text(run.size),
             run.gaps,
         )
         for run in runs
     ]
-    header = "RUN CLUSTER STATE STARTED LAST-SEEN NODES LOGS GAPS"
+    header = "RUN CLUSTER STATE STARTED LAST-SEEN NODES JOBS LOGS GAPS"
     return Listing(header, rows, [dataclasses.asdict(run) for run in runs])
 
 
@@ -100,15 +103,50 @@ KINDS: dict[str, Callable[[Archive, str | None, str | None], Listing]] = {
     "files": _files,
     "gaps": _gaps,
 }
+_ALL_KINDS = (*KINDS, *ls_state.COLUMNS)
+_TABLE_ROWS = 1000
 
 
-@click.command("ls", short_help="List runs, nodes, files or gaps.")
-@click.argument("words", nargs=-1, metavar=f"[{'|'.join(KINDS)}] [REF]")
+def _state(selection: Selection, kind: str, filters: Sequence[str], limit: int | None) -> Listing:
+    page = ls_state.select(selection, kind, filters, limit)
+    if page.matched > len(page.rows):
+        say(f"These are the newest {len(page.rows)} of {page.matched}. Add a --filter, or raise --limit.")
+    state = selection.view.state()
+    note_gaps(state.gaps())
+    header, cells = ls_state.COLUMNS[kind]
+    records = [ls_state.as_record(selection, kind, row) for row in page.rows]
+    return Listing(header, [cells(row) for row in page.rows], records, state.damage())
+
+
+@click.command("ls", short_help="List runs, nodes, jobs, actors, tasks, workers, files or gaps.")
+@click.argument("words", nargs=-1, metavar="[KIND] [REF]")
+@click.option(
+    "--filter",
+    "filters",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Only rows with this value, or without it for KEY!=VALUE. May be repeated.",
+)
+@click.option(
+    "--limit",
+    metavar="N",
+    type=click.IntRange(1),
+    help=f"Only the newest N. [default: {_TABLE_ROWS} rows of Ray's state in a table, otherwise all]",
+)
 @within_option
 @archive_option
 @json_option
-def command(words: tuple[str, ...], within: str | None, archive: str | None, as_json: bool) -> None:
+def command(
+    words: tuple[str, ...],
+    filters: tuple[str, ...],
+    limit: int | None,
+    within: str | None,
+    archive: str | None,
+    as_json: bool,
+) -> None:
     """List what the archive holds, newest first: all runs, or the parts of REF (the last run by default).
+
+    KIND is runs, nodes, jobs, actors, tasks, workers, placement-groups, files or gaps.
 
     A run or node is live, has ended, or went silent: its collector stopped without saying goodbye.
 
@@ -116,14 +154,24 @@ def command(words: tuple[str, ...], within: str | None, archive: str | None, as_
     Examples:
       raykeeper ls
       raykeeper ls nodes my-cluster
+      raykeeper ls tasks --filter state=FAILED
     """
     from raykeeper.history.archive import open_archive
 
-    kind, *refs = words if words and words[0] in KINDS else ("runs", *words)
+    kind, *refs = words if words and words[0] in _ALL_KINDS else ("runs", *words)
     if len(refs) > 1:
-        raise UsageError(f"Cannot list {' '.join(words)!r}. Give one of {', '.join(KINDS)}, then one REF.")
+        raise UsageError(
+            f"Cannot list {' '.join(words)!r}. Give one of {', '.join(_ALL_KINDS)}, then one REF."
+        )
+    if filters and kind in KINDS:
+        raise UsageError(f"--filter does not apply to {kind}. It is for {', '.join(ls_state.COLUMNS)}.")
     opened = open_archive(archive)
-    listing = KINDS[kind](opened, refs[0] if refs else None, within)
+    if kind in KINDS:
+        listing = KINDS[kind](opened, refs[0] if refs else None, within)
+        listing = listing._replace(rows=listing.rows[:limit], records=listing.records[:limit])
+    else:
+        selection = opened.find(refs[0] if refs else "last", within)
+        listing = _state(selection, kind, filters, limit or (None if as_json else _TABLE_ROWS))
     if as_json:
         print_json(listing.records)
     elif listing.rows:

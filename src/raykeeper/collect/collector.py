@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from raykeeper.archive.keys import RunKey, cluster_name_from
@@ -21,12 +22,16 @@ from raykeeper.collect.discovery import (
     Signature,
     signature_of,
 )
+from raykeeper.collect.notes import Notes
+from raykeeper.collect.polling import Poller
 from raykeeper.collect.recorder import Recorder
 from raykeeper.collect.sites import live_site
+from raykeeper.collect.transcribing import mark_exports_as_ours
 from raykeeper.collect.tree import Descriptors, LogTree
 from raykeeper.collect.watching import Watcher
 from raykeeper.host.files import raise_open_file_limit
 from raykeeper.host.identity import host_facts
+from raykeeper.raycompat.dashboard import DASHBOARD_LOG
 from raykeeper.raycompat.layout import QUIET_MEANS_ENDED
 from raykeeper.raycompat.running import versions_of
 from raykeeper.version import VERSION
@@ -38,6 +43,7 @@ _ALERT_TICK, _ALERT_FOR = 0.02, 0.5
 _DISCOVERY = 0.3
 _QUIET_AFTER_EXIT = 3.0
 _QUIET_AT_STOP = 0.5
+_LAST_LOOK = 3.0
 _MOST_OLD_AT_ONCE = 4
 _MOST_HELD = 24 << 20
 _MOST_DESCRIPTORS, _RESERVED_DESCRIPTORS = 65536, 128
@@ -51,6 +57,8 @@ class Settings:
     find_processes: bool = True  # Also follow this user's Ray processes that log elsewhere.
     poll: bool = False  # Do without inotify.
     linger: float = 0.0  # Once told to stop, wait up to this long for a stopping Ray's last lines.
+    own_exports: bool = False  # It was raykeeper that switched on this Ray's export files.
+    environ: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)  # For Ray's token.
 
 
 @dataclass(frozen=True)
@@ -80,10 +88,28 @@ class _Followed:
     was_running: bool = False
     versions: tuple[tuple[str, str], ...] = ()
     is_old: bool = False
+    poller: Poller | None = None
+    last_look: tuple[threading.Event, float] | None = None  # Its end, and how long to wait for that.
+
+    def has_looked(self, now: float) -> bool:
+        """Begin the last look at Ray's state, and say whether it is over."""
+        if self.poller is None:
+            return True
+        self.last_look = self.last_look or (self.poller.look(), now + _LAST_LOOK)
+        return self.last_look[0].is_set() or now >= self.last_look[1]
+
+    def end(self, reason: str, now: float, *, early: bool = False) -> None:
+        self.stop_polling()
+        self.recorder.end(reason, now, early=early)
+
+    def stop_polling(self) -> None:
+        if self.poller:
+            self.poller.close()
+            self.poller = None
 
 
 class Collector:
-    """`describe`, `follow` and `progress` are safe from any thread."""
+    """`describe`, `follow`, `notes`, `last_look` and `progress` are safe from any thread."""
 
     def __init__(self, store: Store, settings: Settings, say: Callable[[str], None]) -> None:
         self.progress = Progress(time.time())
@@ -114,17 +140,31 @@ class Collector:
         if session_dir not in self._discovery.temp_dirs:
             self._discovery.temp_dirs = (session_dir, *filter(os.path.exists, self._discovery.temp_dirs))
 
+    def notes(self, session_dir: Path) -> Notes | None:
+        """Where to add records to a session, while it is being recorded."""
+        open_ones = (one for one in self._followed.copy().values() if not one.recorder.ending)
+        return next((one.recorder.notes for one in open_ones if one.log_dir.parent == session_dir), None)
+
+    def last_look(self, seconds: float) -> None:
+        """Note Ray's state once more, waiting at most so long. Call it just before Ray is stopped."""
+        deadline = time.monotonic() + seconds
+        for done in [poller.look() for one in self._followed.copy().values() if (poller := one.poller)]:
+            done.wait(max(0.0, deadline - time.monotonic()))
+
     def run(self, stop: threading.Event, drain_seconds: float = 20) -> Outcome:
         """Record until told to stop. Then drain and seal, unless the store stalls for `drain_seconds`."""
         self._descriptors.spare = raise_open_file_limit(_MOST_DESCRIPTORS) - _RESERVED_DESCRIPTORS
         try:
             while not stop.is_set():
                 self._turn()
+            for followed in self._followed.values():
+                followed.has_looked(time.time())  # Ray may be stopping too, so it begins at once.
             self._linger()
             self._drain(drain_seconds)
             return self._outcome()
         finally:
             for followed in self._followed.values():
+                followed.stop_polling()
                 followed.recorder.close()
             self._watcher.close()
 
@@ -149,7 +189,8 @@ class Collector:
         while (self._followed or self._queued) and time.time() - progress_at < patience:
             self._open_queued(now := time.time())
             for found, followed in self._followed.items():
-                followed.recorder.end(STOPPED, now, early=bool(self._discovery.daemons_in(found)))
+                if followed.has_looked(now):
+                    followed.end(STOPPED, now, early=bool(self._discovery.daemons_in(found)))
                 progress_at = max(progress_at, followed.recorder.progress_at)
             self._step(now)
             self._queued += [(found, again.pop(found)) for found in again.keys() - self._followed.keys()]
@@ -186,6 +227,7 @@ class Collector:
             # A session that ended before we came is not this pod's or this Slurm job's.
             host = {"host": self._host.get("host", "")} if followed.is_old else self._host
             recorder.facts = {**host, **dict(followed.versions), **self._described}
+            self._poll_if_head(followed)
             held = sum(other.recorder.held for other in self._followed.values())
             recorder.step(now, may_flush=held < _MOST_HELD)
             self._gaps[recorder.run.run] = recorder.gaps
@@ -195,6 +237,15 @@ class Collector:
                 del self._followed[found]
                 signature = None if recorder.pruned else followed.signature
                 self._discovery.rest(found, recorder.harvest.tree.hints, signature, now)
+
+    def _poll_if_head(self, followed: _Followed) -> None:
+        recorder, harvest = followed.recorder, followed.recorder.harvest
+        if followed.poller is None and not recorder.ending and DASHBOARD_LOG in harvest.tree.files:
+            environ = self._settings.environ
+            with contextlib.suppress(RuntimeError):  # The host is out of threads, for now.
+                followed.poller = Poller(
+                    harvest.tree, recorder.notes, harvest.transcriber, environ, self._say
+                )
 
     def _mention_denials(self, followed: _Followed) -> None:
         session, denied = followed.log_dir.parent, followed.recorder.harvest.denied
@@ -221,7 +272,7 @@ class Collector:
         for found, followed in self._followed.items():
             if not followed.recorder.ending and (found not in awake or self._has_ended(found, now)):
                 followed.signature = signature_of(followed.log_dir)
-                followed.recorder.end(ENDED, now)
+                followed.end(ENDED, now)
         self._queued = [(found, log_dir) for found, log_dir in awake.items() if found not in self._followed]
 
     def _has_ended(self, found: Found, now: float) -> bool:
@@ -254,6 +305,8 @@ class Collector:
 
     def _open(self, found: Found, log_dir: Path, now: float) -> None:
         self._discovery.wake(found)
+        if self._settings.own_exports:
+            mark_exports_as_ours(log_dir.parent)
         tree = LogTree(log_dir, self._watcher, self._descriptors)
         run = RunKey(self._settings.cluster, cluster_name_from(log_dir.parent.name))
         writer = Writer(self._store, run, live_site(tree, self._host.get("host", "")))
@@ -262,3 +315,4 @@ class Collector:
         if self._has_ended(found, now):
             followed.is_old, followed.signature = True, signature_of(log_dir)
             recorder.end(ENDED, now)
+        self._poll_if_head(followed)

@@ -12,6 +12,7 @@ from raykeeper.archive.segment import SegmentBuilder
 from raykeeper.collect.follower import Follower, stream_gap
 from raykeeper.collect.missed import ArrivalLedger, broken_chains
 from raykeeper.collect.resuming import Past, find_stream
+from raykeeper.collect.transcribing import Transcriber
 from raykeeper.collect.tree import Changes, LogFile, LogTree
 from raykeeper.raycompat.layout import logical_name, lost_its_start
 
@@ -28,6 +29,7 @@ ROTATED_AWAY = "Rotation may have deleted parts of it before they were read."
 class Harvest:
     def __init__(self, tree: LogTree, writer: str, now: float) -> None:
         self.tree = tree
+        self.transcriber = Transcriber(tree, writer)
         self.changed_at = now
         self.denied: dict[str, str] = {}  # What we may not read, and why.
         self._writer = writer
@@ -45,7 +47,7 @@ class Harvest:
 
     @property
     def backlog(self) -> int:
-        return sum(follower.backlog for follower in self._waiting)
+        return sum(self._backlog_of(follower) for follower in self._waiting)
 
     def streams(self) -> Iterator[Stream]:
         yield from self._retired
@@ -86,6 +88,7 @@ class Harvest:
     def resume(self, past: Past, now: float) -> None:
         """Tie the open files to the streams that they continue, and account for the streams left over."""
         self.look(now, everywhere=True)
+        self.transcriber.done_before = past.transcribed
         self._declared |= past.gaps
         self._gaps = [gap for gap in self._gaps if (gap.reason, gap.path) not in past.gaps]
         unclaimed = {name: list(streams) for name, streams in past.streams.items()}
@@ -102,6 +105,8 @@ class Harvest:
                 follower.resume(replace(stream, inode=follower.file.inode, whole=False))
                 continued.add(name)
         for name, follower in oldest.items():
+            if self.transcriber.withholds(follower.file):
+                continue
             if name not in continued and self._may_lack_its_start(follower, known=name in past.streams):
                 self._declare("missed", ROTATED_AWAY, unescape_path(name))
         for stream in (stream for streams in unclaimed.values() for stream in streams):
@@ -118,7 +123,9 @@ class Harvest:
         """Fill a segment, and say whether there is more that did not fit."""
         behind = False
         # Smallest first, so that a huge backlog in one file does not hold up the news in the others.
-        for follower in sorted(self._waiting, key=lambda follower: (follower.backlog, follower.file.born)):
+        for follower in sorted(
+            self._waiting, key=lambda follower: (self._backlog_of(follower), follower.file.born)
+        ):
             if last or not follower.is_resting(now):
                 if self._take(follower, builder, now):
                     self._waiting.discard(follower)
@@ -161,13 +168,19 @@ class Harvest:
         for file in changes.opened:
             self.denied.pop(file.path, None)
 
+    def _backlog_of(self, follower: Follower) -> int:
+        withheld = self.transcriber.withholds(follower.file)
+        return self.transcriber.backlog(follower.file) if withheld else follower.backlog
+
     def _take(self, follower: Follower, builder: SegmentBuilder, now: float) -> bool:
         descriptor = self.tree.descriptor_of(follower.file)
         if descriptor is None:
             return True  # It has moved or gone, and the next look finds out which.
         before = follower.stream
         try:
-            return follower.take(descriptor, builder, now)
+            if not self.transcriber.take(follower.file, descriptor, builder, now):
+                return False
+            return self.transcriber.withholds(follower.file) or follower.take(descriptor, builder, now)
         except OSError as error:
             follower.report(builder, now)
             self._declare("failed", f"Reading it failed: {error.strerror}.", follower.file.path)
@@ -190,6 +203,20 @@ class Harvest:
 
     def _retire(self, follower: Follower, now: float) -> None:
         file = follower.file
+        if not self.transcriber.withholds(file):
+            self._record_end(follower, now)
+        elif follower in self._waiting:
+            self._gaps.append(
+                Gap("removed", "An export file was deleted before all its records were stored.")
+            )
+        self.transcriber.forget(file)
+        self.tree.release(file)
+        self._waiting.discard(follower)
+        self._recent.discard(follower)
+        del self._followers[file]
+
+    def _record_end(self, follower: Follower, now: float) -> None:
+        file = follower.file
         whole = file.descriptor is not None and follower not in self._waiting and not follower.backlog
         stream = replace(follower.stream, writer=self._writer, time=max(now, follower.stream.time), gone=True)
         self._records.append(replace(stream, whole=whole))
@@ -197,10 +224,6 @@ class Harvest:
         if not whole and not stream.snapshot:
             end = file.size if follower.backlog else None
             self._gaps.append(stream_gap(stream, "removed", "It was deleted before its end was stored.", end))
-        self.tree.release(file)
-        self._waiting.discard(follower)
-        self._recent.discard(follower)
-        del self._followers[file]
 
     def _may_lack_its_start(self, follower: Follower, *, known: bool) -> bool:
         name, rank = logical_name(follower.file.path)

@@ -32,6 +32,7 @@ from raykeeper.collect.harvest import ROTATED_AWAY
 from raykeeper.collect.resuming import file_fingerprint, resume_point
 from raykeeper.collect.roster import Roster
 from raykeeper.collect.sites import copy_site, live_site, node_ids_in
+from raykeeper.collect.transcribing import Transcriber, transcribed_so_far
 from raykeeper.collect.tree import Descriptors, LogFile, LogTree
 from raykeeper.collect.watching import Watcher
 from raykeeper.errors import DamageError, RaykeeperError
@@ -145,6 +146,8 @@ class _Import:
         self._unclaimed = {name: list(found) for name, found in reader.generations.items()}
         self._streams = {g.longest.id: g.longest for found in reader.generations.values() for g in found}
         self._names: set[str] = set()
+        self._transcriber = Transcriber(tree, writer.id)
+        self._transcriber.done_before = transcribed_so_far(reader)
 
     def declare(self, reason: str, detail: str, path: str) -> None:
         gap = Gap(reason, escape_path(detail), escape_path(path))
@@ -157,6 +160,10 @@ class _Import:
         descriptor = self._tree.descriptor_of(file)
         if descriptor is None:
             self.declare("removed", "It was removed during the import.", file.path)
+            return
+        while not self._transcriber.take(file, descriptor, self._builder, time.time()):
+            self._flush()
+        if self._transcriber.withholds(file):
             return
         file.born = time.time_ns()
         follower = Follower.begin(file, self._writer.id)
@@ -198,7 +205,9 @@ class _Import:
         self._builder.lives.append(life)
         gaps = len(self._reader.gaps) + len(self._builder.gaps)
         self._flush()
-        self._writer.publish(summarise(life, self._streams.values(), flushes=self._writer.flushes, gaps=gaps))
+        streams = list(self._streams.values())
+        summary = summarise(life, streams, flushes=self._writer.flushes, gaps=gaps)
+        self._writer.publish(self._transcriber.digest.add_to(summary, streams))
 
     def _twins(
         self, known: Sequence[Generation], fresh: Stream, descriptor: int, size: int

@@ -15,6 +15,7 @@ from raykeeper.archive.store import Store
 from raykeeper.archive.writer import Writer
 from raykeeper.collect.chores import Chore, Chores
 from raykeeper.collect.harvest import Harvest
+from raykeeper.collect.notes import Notes
 from raykeeper.collect.resuming import Past, read_past
 from raykeeper.collect.roster import Roster
 from raykeeper.collect.sites import node_ids_in
@@ -32,6 +33,7 @@ class Recorder:
         self, store: Store, writer: Writer, tree: LogTree, chores: Chores, *, interval: float, now: float
     ) -> None:
         self.harvest = Harvest(tree, writer.id, now)
+        self.notes = Notes(writer.id, chores.finished.set)
         self.roster = Roster()
         self.facts: Mapping[str, str] = {}
         self.progress_at = now  # When the store last took something.
@@ -98,6 +100,8 @@ class Recorder:
             if self._past is not None:
                 self._resume(self._past, now)
         due = not 0 <= now - self._flushed_at < self._pause
+        if self.notes.urgent and self._flushing.idle and may_flush:
+            due, self.notes.urgent = True, False
         if not self.ending:
             self.harvest.look(now, closely=due)
         if due:
@@ -131,6 +135,7 @@ class Recorder:
 
     def _flush(self, now: float) -> None:
         builder = SegmentBuilder()
+        self.notes.fill(builder, now)
         behind = self.harvest.has_news(now, last=self.ending) and self.harvest.fill(
             builder, now, last=self.ending
         )
@@ -170,6 +175,7 @@ class Recorder:
                     self._merging.start(lambda: self._writer.merge(last=True))
                 self._tidied = True
             return
+        self._summary_is_stale |= self.harvest.transcriber.digest.changed
         wait = max(_SUMMARY_SPACING, self._interval) if self._summary_is_stale else self._life.beat
         if self._publishing.idle and not 0 <= now - self._published_at < wait:
             self._publish(replace(self._life, time=max(now, self._life.time)), now)
@@ -177,7 +183,9 @@ class Recorder:
             self._merging.start(self._writer.merge)
 
     def _publish(self, life: Life, now: float) -> None:
-        summary = summarise(life, self.harvest.streams(), flushes=self._writer.flushes, gaps=self.gaps)
+        streams = list(self.harvest.streams())
+        counts = summarise(life, streams, flushes=self._writer.flushes, gaps=self.gaps)
+        summary = self.harvest.transcriber.digest.add_to(counts, streams)
         self._published_at, self._summary_is_stale = now, False
         self._publishing.start(lambda: self._writer.publish(summary))
         return_free_memory()

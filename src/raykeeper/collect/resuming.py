@@ -16,6 +16,7 @@ from raykeeper.archive.reader import Reader
 from raykeeper.archive.records import FILE_CHANNEL, STOPPED, Stream, fingerprint
 from raykeeper.archive.store import Store
 from raykeeper.collect.sites import relatives
+from raykeeper.collect.transcribing import transcribed_so_far
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Past:
     pruned: bool = False
     streams: dict[str, list[Stream]] = field(default_factory=dict)  # By name, oldest first.
     gaps: frozenset[tuple[str, str]] = frozenset()  # Reason and path.
+    transcribed: dict[str, int] = field(default_factory=dict)
     sealed: bool = False
     ended: bool = False  # Sealed because nothing was writing any more.
 
@@ -52,6 +54,7 @@ def read_past(store: Store, run: RunKey, site: str, nodes: Collection[str]) -> P
             if channel == FILE_CHANNEL
         },
         gaps=frozenset((gap.reason, gap.path) for gap in reader.gaps),
+        transcribed=transcribed_so_far(reader),
         sealed=seal is not None,
         ended=seal is not None and seal.reason != STOPPED,
     )

@@ -14,7 +14,7 @@ from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.tailing import Tail, decode_lines
 from raykeeper.history.tasktable import TASKS, TaskTable
-from raykeeper.raycompat.clues import actor_class_in, rows_from_log
+from raykeeper.raycompat.clues import actor_class_in, rows_from_log, users_jobs
 from raykeeper.raycompat.events import is_event_log, parse_events, rows_in, submitter_pid
 from raykeeper.raycompat.layout import parse_log_name
 from raykeeper.raycompat.state import Row, id_of
@@ -67,13 +67,7 @@ class Accounts:
                     row["class_name"] = self._actor_class(log)
                 rows.append(row)
         if kind == "jobs":
-            # Ray's own services are drivers too, and only records tell them all from the user's.
-            theirs = {submitter_pid(event) for event in self.events()}
-            rows = [
-                row
-                for row in rows
-                if row["type"] != "DRIVER" or not (recorded or row["driver_info"]["pid"] in theirs)
-            ]
+            rows = users_jobs(rows, set(map(submitter_pid, self.events())), recorded=bool(recorded))
         return rows + [row for event in self.events() for about, row in rows_in(event) if about == kind]
 
     def tasks(self) -> TaskTable:

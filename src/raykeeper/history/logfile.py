@@ -75,9 +75,11 @@ class LogFile:
     def read(self, tail: int | None = None) -> bytes:
         return b"".join(self.stream(tail))
 
-    def starts(self, tail: int | None) -> list[int]:
-        """Where in each generation the last `tail` lines begin."""
+    def starts(self, tail: int | None, *, end: int | None = None) -> list[int]:
+        """Where in each generation the last `tail` lines begin: those before `end` in the newest one."""
         starts = [0 if tail is None else generation.size for generation in self.generations]
+        if end is not None:
+            starts[-1] = min(starts[-1], end)
         breaks_to_pass = tail or 0
         at_the_end = True
         for number in reversed(range(len(starts)) if tail else ()):

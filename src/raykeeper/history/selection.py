@@ -16,8 +16,9 @@ from raykeeper.history.logfile import LogFile
 from raykeeper.history.model import Gap, Node, Run, State
 from raykeeper.history.overview import Place
 from raykeeper.history.runview import FEW_PLACES, RunView
+from raykeeper.history.state import Page
 from raykeeper.raycompat.layout import RAY_START_LOG, logical_name, parse_log_name
-from raykeeper.raycompat.state import Row
+from raykeeper.raycompat.state import Filter, Row, schema_of
 
 Kind = Literal["run", "node", "worker", "job", "submission", "task", "actor"]
 
@@ -60,6 +61,18 @@ class Selection:
             return self.view.state_about(self.kind, self.id).get(f"{self.kind}s", self.id)
         kind = "jobs" if self.kind == "submission" else f"{self.kind}s"
         return [] if self.kind == "run" else self.view.state().get(kind, self.id)
+
+    def table(self, kind: str, filters: Sequence[Filter] = (), limit: int | None = None) -> Page:
+        """The rows of a kind that have to do with it, such as a job's tasks or a task's workers."""
+        state = self.view.state()
+        if self.kind == "run":
+            return state.rows(kind, filters, limit)
+        column, values = self._relation(kind)
+        if len(values) == 1:
+            return state.rows(kind, [(column, "=", min(values)), *filters], limit)
+        page = state.rows(kind, filters, None if values else 0)
+        rows = [row for row in page.rows if row[column] in values]
+        return Page(page.total, len(rows), rows[:limit])
 
     def nodes(self) -> list[Node]:
         """Newest first."""
@@ -156,6 +169,23 @@ class Selection:
             (kind, log.labels[kind]) for log in named for kind in ("job", "submission") if kind in log.labels
         }
         return [log for log in logs if any(log.labels.get(kind) == value for kind, value in links)]
+
+    def _relation(self, kind: str) -> tuple[str, set[str]]:
+        """The column that ties rows of a kind to it, and the values that do."""
+        columns = schema_of(kind).columns
+        own = f"{self.kind}_id"
+        if column := next((name for name in (own, f"driver_{own}") if name in columns), None):
+            return column, {self.id}
+        wanted = "worker" if kind == "workers" else "actor" if kind == "actors" else "job"
+        if self.kind == "submission" and kind != "workers":
+            wanted = "job"
+        values = {row.get(f"{wanted}_id") for row in self.rows()}
+        if not any(values) or kind == "workers":
+            values |= {log.labels.get(wanted) for log in self.files()}
+        column = "creator_job_id" if kind == "placement_groups" else f"{wanted}_id"
+        if column not in columns:
+            return "node_id", {node.id for node in self.nodes()}
+        return column, {value for value in values if value}
 
     def _of_its_workers(self, logs: Sequence[LogFile]) -> list[LogFile]:
         """A task has a worker for each attempt, and an actor one for each restart."""

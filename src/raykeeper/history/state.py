@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from raykeeper.history.accounts import Accounts
@@ -13,6 +13,7 @@ from raykeeper.history.logfile import LogFile
 from raykeeper.history.model import Gap
 from raykeeper.history.overview import Place, run_ending
 from raykeeper.history.tasktable import TaskTable
+from raykeeper.raycompat.clues import length_of_markers
 from raykeeper.raycompat.events import lease_in
 from raykeeper.raycompat.layout import parse_log_name
 from raykeeper.raycompat.state import Filter, Row, compile_filter, complete, fold, id_of, schema_of
@@ -21,6 +22,7 @@ from raykeeper.raycompat.tasks import BRIEF_COLUMNS, Task, output_range
 if TYPE_CHECKING:
     from raykeeper.history.runview import RunView
 
+_MARKER_BYTES = 4096
 _NODE_DIED = "Its node died while this was still going."
 
 
@@ -37,6 +39,12 @@ class TaskLog(NamedTuple):
     start: int
     end: int
     is_slice: bool
+
+    def stream(self, tail: int | None = None) -> Iterator[bytes]:
+        if not self.is_slice:
+            return self.log.stream(tail)
+        start = max(self.start, self.log.starts(tail, end=self.end)[0])
+        return self.log.reader.read(self.log.generations[0], start, self.end)
 
 
 class RunState:
@@ -111,6 +119,9 @@ class RunState:
             return None
         if start is None and end is not None:
             start = self._end_of_previous_task(row, suffix, end)
+            if start is not None:
+                head = log.reader.read(log.generations[0], start, min(end, start + _MARKER_BYTES))
+                start += length_of_markers(b"".join(head))
         # Offsets count from the start of a file, so they mean nothing once it has been rotated.
         if start is None or len(log.generations) > 1:
             return TaskLog(log, 0, log.size, is_slice=False)
@@ -123,11 +134,12 @@ class RunState:
         if row["type"] != "NORMAL_TASK" or began is None:
             return None
         peers = [table.row(brief) for brief in table.briefs() if brief.worker_id == row["worker_id"]]
-        earlier = [peer for peer in peers if peer["start_time_ms"] and peer["start_time_ms"] < began]
-        if not earlier:
-            return 0
-        start = output_range(max(earlier, key=lambda peer: peer["start_time_ms"]), suffix)[2]
-        return start if start is not None and start <= end else None
+        ends = [
+            output_range(peer, suffix)[2]
+            for peer in peers
+            if peer["task_id"] != row["task_id"] and (peer["start_time_ms"] or 0) <= began
+        ]
+        return None if None in ends else max((one for one in ends if one and one <= end), default=0)
 
     def _current(self) -> Accounts:
         view = self._view

@@ -118,6 +118,7 @@ class Keeper:
                 self._say(f"Cannot pass signal {notice.signum} to the command: it now runs as another user.")
 
     def _wind_up(self) -> None:
+        self._recording.last_look()
         self._cluster.stop()
         for process in processes.kill_descendants():
             self._say(f"Could not kill process {process.pid} ({process.name}). End it yourself.")

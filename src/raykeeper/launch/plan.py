@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from raykeeper.archive.keys import check_cluster_name, cluster_name_from
 from raykeeper.archive.location import open_store
 from raykeeper.errors import RaykeeperError
 from raykeeper.launch.command import Command, find_command, name_for_cluster
+from raykeeper.raycompat.export_switch import with_exports
 from raykeeper.raycompat.install import find_ray
 from raykeeper.raycompat.options import StartOptions, private_head_options
 
@@ -24,6 +26,7 @@ class Plan:
     archive: str | None
     flush_interval: float | None
     temp_parent: str | None
+    own_exports: bool = False  # We have switched on Ray's export files.
 
 
 def make_plan(
@@ -43,6 +46,8 @@ def make_plan(
         cluster = cluster_name_from(name_for_cluster(argv))
     check_cluster_name(cluster)
     command = find_command(argv)
+    ray = find_ray(command.program)
+    exporting = with_exports(ray_options, os.environ, ray)
     return Plan(
-        command, find_ray(command.program), ray_options, cluster, archive, flush_interval, temp_parent
+        command, ray, exporting or ray_options, cluster, archive, flush_interval, temp_parent, bool(exporting)
     )

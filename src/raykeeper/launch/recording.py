@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import threading
 from collections.abc import Callable, Sequence
@@ -12,10 +13,12 @@ from raykeeper.collect.collector import Collector, Settings
 from raykeeper.launch.command import program_name
 from raykeeper.launch.plan import Plan
 from raykeeper.launch.workspace import Workspace
+from raykeeper.raycompat.environment import private_environment
 from raykeeper.raycompat.lifecycle import session_dirs
 
 _DRAIN_SECONDS = 20
 _QUIET_SECONDS = 3
+_LAST_LOOK_SECONDS = 3
 
 
 class Recording:
@@ -30,6 +33,10 @@ class Recording:
             temp_dirs=(workspace.temp_dir,),
             flush_interval=plan.flush_interval,
             find_processes=False,
+            own_exports=plan.own_exports,
+            environ=private_environment(
+                os.environ, root=workspace.root, token_file=workspace.token_file, usage_stats=False
+            ),
         )
         self._collector = Collector(store, settings, say=say)
         self._collector.describe(command=program_name(plan.command.argv))
@@ -40,6 +47,10 @@ class Recording:
 
     def describe(self, **facts: str) -> None:
         self._collector.describe(**facts)
+
+    def last_look(self) -> None:
+        """Note Ray's state while there is still a Ray to ask."""
+        self._collector.last_look(_LAST_LOOK_SECONDS)
 
     def finish(self, interrupted: Callable[[], bool]) -> str | None:
         """Drain, remove the workspace, and return what to tell the user. Nothing may still write there.

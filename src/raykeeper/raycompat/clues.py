@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from raykeeper.raycompat.layout import parse_log_name
 from raykeeper.raycompat.state import Row
 from raykeeper.raycompat.tasks import job_of
 
 _ACTOR_CLASS = re.compile(rb"(?m)^:actor_name:([^\n]{1,300})\n")
+_MARKERS = re.compile(rb"(?::(?:job_id|task_name):[^\n]*\n)*")
 
 
 def rows_from_log(name: str, labels: Mapping[str, str], node: str | None) -> Iterator[tuple[str, Row]]:
@@ -32,6 +33,21 @@ def rows_from_log(name: str, labels: Mapping[str, str], node: str | None) -> Ite
     elif "submission" in labels:
         ids = {"submission_id": labels["submission"], "job_id": labels.get("job", "")}
         yield "jobs", {"type": "SUBMISSION", "driver_node_id": node, **{k: v for k, v in ids.items() if v}}
+
+
+def users_jobs(rows: Iterable[Row], submitters: Collection[str | None], *, recorded: bool) -> list[Row]:
+    """Ray's own services are drivers too. Where jobs are recorded, the records alone name the user's."""
+    return [
+        row
+        for row in rows
+        if row["type"] != "DRIVER" or not (recorded or row["driver_info"]["pid"] in submitters)
+    ]
+
+
+def length_of_markers(head: bytes) -> int:
+    """Of the lines that Ray puts in a worker's output before a task's own."""
+    match = _MARKERS.match(head)
+    return match.end() if match else 0
 
 
 def actor_class_in(head: bytes) -> str | None:

@@ -108,11 +108,15 @@ def row_from_task(task: Task, details: Iterable[Raw]) -> Row:
                 {"state": state, "created_ms": float(times[state])}
                 for state in sorted(times, key=lambda state: PROGRESS.get(state, 1))
             ],
-            "start_time_ms": times.get("RUNNING"),
-            "end_time_ms": times.get("FAILED") or times.get("FINISHED"),
+            "start_time_ms": _as_ray_has_it(times.get("RUNNING")),
+            "end_time_ms": _as_ray_has_it(times.get("FAILED") or times.get("FINISHED")),
             "task_log_info": offsets or None,
         },
     )
+
+
+def _as_ray_has_it(milliseconds: float | None) -> float | None:
+    return None if milliseconds is None else float(milliseconds)
 
 
 def _profile(task: Task, ip: str | None, spans: list[list[Any]]) -> Row:

@@ -12,6 +12,7 @@ from raykeeper.archive.keys import check_cluster_name
 from raykeeper.archive.permissions import explain_denial
 from raykeeper.errors import RaykeeperError, UsageError
 from raykeeper.raycompat.auth import find_token
+from raykeeper.raycompat.export_switch import with_exports
 from raykeeper.raycompat.install import find_ray, ray_version
 from raykeeper.raycompat.options import (
     DEFAULT_GCS_PORT,
@@ -34,6 +35,8 @@ class NodePlan:
     options: StartOptions
     environment: Mapping[str, str]
     open_files: tuple[int, int]  # The user's limit, from before the collector raises it.
+    gateway: bool = False  # Whether to put one before the dashboard, if there is a dashboard.
+    own_exports: bool = False  # We have switched on Ray's export files.
 
     @property
     def role(self) -> str:
@@ -81,7 +84,9 @@ def make_plan(ray_words: Sequence[str], *, cluster: str | None, state_dir: Path 
     environment = {name: value for name, value in os.environ.items() if name not in _OURS}
     if state_dir is not None:
         environment |= embedded_store_environment(_prepare_state_dir(state_dir, ray, options))
-    return NodePlan(name, ray, options, environment, resource.getrlimit(resource.RLIMIT_NOFILE))
+    exporting = with_exports(options, environment, ray) if "--head" in options.given() else None
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return NodePlan(name, ray, exporting or options, environment, open_files, bool(exporting))
 
 
 def _prepare_state_dir(state_dir: Path, ray: Path, options: StartOptions) -> str:

@@ -16,10 +16,16 @@ _PAUSE_AFTER_A_CRASH = 10.0
 
 class Recording:
     def __init__(
-        self, store: Store, cluster: str, flush_interval: float | None, say: Callable[[str], None]
+        self,
+        store: Store,
+        cluster: str,
+        flush_interval: float | None,
+        say: Callable[[str], None],
+        *,
+        own_exports: bool = True,
     ) -> None:
         self._store = store
-        self._settings = Settings(cluster, (), flush_interval, find_processes=False)
+        self._settings = Settings(cluster, (), flush_interval, find_processes=False, own_exports=own_exports)
         self._say = say
         self._sessions: dict[Path, None] = {}
         self._collector = Collector(store, self._settings, say)
@@ -39,6 +45,10 @@ class Recording:
     def follow(self, session_dir: Path) -> None:
         self._sessions[session_dir] = None
         self._collector.follow(session_dir)
+
+    def last_look(self, seconds: float) -> None:
+        """Note Ray's state once more, waiting at most so long. Call it just before Ray is stopped."""
+        self._collector.last_look(seconds)
 
     def finish(self, seconds: float) -> Outcome:
         """Drain and seal. Without the collector's word for it in time, nothing counts as saved."""

@@ -1,0 +1,95 @@
+"""What a summary says of Ray's state: the jobs, and which tasks, actors and leases can be in a site."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from raykeeper.archive.catalog import ID_PREFIX
+from raykeeper.archive.records import Stream, Summary, unescape_path
+from raykeeper.raycompat.clues import rows_from_log, users_jobs
+from raykeeper.raycompat.events import lease_in, rows_in, submitter_pid
+from raykeeper.raycompat.jobs import brief_job
+from raykeeper.raycompat.labels import link_drivers
+from raykeeper.raycompat.state import Row, fold, id_of
+
+MOST_JOBS = 5000
+_MOST_PREFIXES = 512
+
+
+class Prefixes:
+    """The starts of any number of ids in bounded space: the more ids, the shorter the starts."""
+
+    def __init__(self) -> None:
+        self.values: set[str] = set()
+        self._length = ID_PREFIX
+
+    def add(self, ids: Iterable[str]) -> None:
+        self.values.update(value[: self._length] for value in ids)
+        while len(self.values) > _MOST_PREFIXES:
+            self._length -= 1
+            self.values = {value[: self._length] for value in self.values}
+
+
+class Digest:
+    """Safe from any thread."""
+
+    def __init__(self) -> None:
+        self.changed = False  # The jobs have, since the last summary.
+        self._lock = threading.Lock()
+        self._prefixes = {kind: Prefixes() for kind in ("task", "actor", "lease")}
+        self._jobs: dict[str, Row] = {}
+        self._recorded_jobs = False
+        self._submitters: set[str | None] = set()
+
+    def see_ids(self, kind: str, ids: Iterable[str]) -> None:
+        with self._lock:
+            self._prefixes[kind].add(ids)
+
+    def see_row(self, kind: str, row: Row, *, recorded: bool = True) -> None:
+        if kind in ("actors", "tasks"):
+            self.see_ids(kind.removesuffix("s"), [id_of(kind, row)])
+        elif kind == "jobs":
+            with self._lock:
+                accounts = [self._jobs.get(key := id_of(kind, row), {}), brief_job(row)]
+                self._jobs[key] = fold(kind, accounts if recorded else accounts[::-1])
+                if len(self._jobs) > MOST_JOBS:
+                    del self._jobs[min(self._jobs, key=lambda job: self._jobs[job].get("start_time") or 0)]
+                self._recorded_jobs |= recorded
+                self.changed = True
+
+    def see_event(self, event: Row) -> None:
+        if lease := lease_in(event):
+            self.see_ids("lease", lease[:1])
+        self._submitters.add(submitter_pid(event))
+        for kind, row in rows_in(event):
+            self.see_row(kind, row, recorded=False)
+
+    def add_to(self, summary: Summary, streams: Sequence[Stream]) -> Summary:
+        with self._lock:
+            self.changed = False
+            prefixes = {kind: sorted(found.values) for kind, found in self._prefixes.items() if found.values}
+            jobs = list(self._jobs.values())
+        implied = users_jobs(_jobs_in_logs(streams), self._submitters, recorded=self._recorded_jobs)
+        named = {(row.get("submission_id"), row.get("job_id")) for row in jobs}
+        implied = [row for row in implied if (row.get("submission_id"), row.get("job_id")) not in named]
+        return replace(summary, prefixes=prefixes, tables={"jobs": [*implied[-MOST_JOBS:], *jobs]})
+
+
+def _jobs_in_logs(streams: Sequence[Stream]) -> list[Row]:
+    logs = {
+        unescape_path(stream.name): {**stream.labels, **stream.ids}
+        for stream in streams
+        if "submission" in stream.ids or "core-driver" in stream.name
+    }
+    # Linking is quadratic, and a cluster with many jobs has them recorded.
+    for name, job in link_drivers(logs).items() if len(logs) < _MOST_PREFIXES else ():
+        logs[name]["job"] = job
+    return [
+        brief_job(row)
+        for name, labels in logs.items()
+        for kind, row in rows_from_log(name, labels, labels.get("node"))
+        if kind == "jobs"
+    ]

@@ -1,0 +1,125 @@
+"""Records that exist only in memory, on their way into the same segments as the logs."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from raykeeper.archive.records import FINGERPRINT_WINDOW, MAX_FRAME, Gap, Stream, fingerprint_of
+from raykeeper.archive.segment import SegmentBuilder
+
+MOST_WAITING = 8 << 20
+_OVERFLOW = "Records of {} came faster than the archive took them, and some were dropped."
+
+
+def json_line(record: object) -> bytes:
+    try:
+        return msgspec.json.encode(record) + b"\n"
+    except UnicodeEncodeError:  # Half a surrogate pair, as from a file name that is not UTF-8.
+        text = json.dumps(msgspec.to_builtins(record), ensure_ascii=False)
+        return text.encode(errors="replace") + b"\n"
+
+
+class RecordStream:
+    """A stream that is written from memory."""
+
+    def __init__(self, writer: str, channel: str, name: str, *, snapshot: bool = False) -> None:
+        self._stream = Stream(
+            id=os.urandom(8).hex(),
+            writer=writer,
+            time=0.0,
+            name=name,
+            path=name,
+            born=time.time_ns(),
+            channel=channel,
+            snapshot=snapshot,
+        )
+        self._head = self._tail = b""
+
+    def write(self, builder: SegmentBuilder, data: bytes, now: float, **labels: str) -> None:
+        stream = self._stream
+        for start in range(0, len(data), MAX_FRAME):
+            offset, part = stream.size + start, data[start : start + MAX_FRAME]
+            builder.add(stream.id, offset, part, [(offset + len(part), int(now * 1000))])
+        self._head += data[: FINGERPRINT_WINDOW - len(self._head)]
+        self._tail = (self._tail + data[-FINGERPRINT_WINDOW:])[-FINGERPRINT_WINDOW:]
+        size, now = stream.size + len(data), max(now, stream.time)
+        mark = fingerprint_of(self._head, self._tail)
+        self._stream = replace(
+            stream, time=now, modified=now, size=size, seen=size, fingerprint=mark, labels=labels
+        )
+        builder.streams.append(self._stream)
+
+
+class Notes:
+    """JSON lines in named streams, on any channel but that of files. Any thread may add to them."""
+
+    def __init__(self, writer: str, wake: Callable[[], None], bound: int = MOST_WAITING) -> None:
+        self.urgent = False
+        self.waiting = 0  # Bytes.
+        self._writer = writer
+        self._wake = wake
+        self._bound = bound
+        self._lock = threading.Lock()
+        self._lines: dict[tuple[str, str], list[bytes]] = {}
+        self._latest: dict[tuple[str, str], bytes] = {}
+        self._gaps: list[Gap] = []
+        self._declared: set[Gap] = set()
+        self._streams: dict[tuple[str, str], RecordStream] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._lines or self._latest or self._gaps)
+
+    def append(self, channel: str, name: str, record: object) -> bool:
+        """False if too much is waiting for the store. The record is then dropped, and a gap says so."""
+        line = json_line(record)
+        with self._lock:
+            if fits := self.waiting + len(line) <= self._bound:
+                self._lines.setdefault((channel, name), []).append(line)
+                self.waiting += len(line)
+        if not fits:
+            self.declare("dropped", _OVERFLOW.format(f"{channel}/{name}"))
+        elif self.waiting > self._bound // 4:
+            self.flush_soon()
+        return fits
+
+    def replace(self, channel: str, name: str, record: object) -> None:
+        """For a record of which only the latest version matters. Merging drops the others."""
+        line = json_line(record)
+        if len(line) > self._bound:
+            self.declare("dropped", f"A record of {channel}/{name} was too large to keep.")
+            return
+        with self._lock:
+            self._latest[channel, name] = line
+
+    def declare(self, reason: str, detail: str) -> None:
+        """Record a gap, once."""
+        gap = Gap(reason, detail)
+        with self._lock:
+            if gap not in self._declared:
+                self._declared.add(gap)
+                self._gaps.append(gap)
+
+    def flush_soon(self) -> None:
+        """Store these records and the logs' news now, whatever the flush interval."""
+        if not self.urgent:
+            self.urgent = True
+            self._wake()
+
+    def fill(self, builder: SegmentBuilder, now: float) -> None:
+        with self._lock:
+            lines, latest, gaps = self._lines, self._latest, self._gaps
+            self._lines, self._latest, self._gaps, self.waiting = {}, {}, [], 0
+        for key, waiting in lines.items():
+            if key not in self._streams:
+                self._streams[key] = RecordStream(self._writer, *key)
+            self._streams[key].write(builder, b"".join(waiting), now)
+        for key, line in latest.items():
+            RecordStream(self._writer, *key, snapshot=True).write(builder, line, now)
+        builder.gaps += gaps

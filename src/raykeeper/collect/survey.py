@@ -1,0 +1,191 @@
+"""Decides what to ask a dashboard and when, and records what has changed. Asking costs Ray CPU by the row."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from raykeeper.collect.notes import Notes
+from raykeeper.collect.transcribing import Transcriber
+from raykeeper.history.accounts import DOCUMENTS, STATE_CHANNEL, Observation
+from raykeeper.raycompat.dashboard import Dashboard
+from raykeeper.raycompat.state import Row, has_ended, id_of
+from raykeeper.raycompat.tasks import Task, task_from_row
+
+_TABLES = ("jobs", "actors", "workers", "nodes", "placement_groups")
+_DOCUMENTS = {"version": 3600.0, "cluster_metadata": 3600.0, "cluster_status": 30.0, "node_summary": 120.0}
+_WARM_UP, _WARM_UP_PACE = 30.0, 10.0  # Ray's first reports are empty.
+_QUIET_PACE = 30.0
+# Seconds before a question is asked again, for each row of its answer: about 2% of a core.
+_PACE_A_ROW, _PACE_A_TASK = 0.004, 0.02
+_FLOOD, _FLOOD_PACE = 50, 200.0  # New running tasks in one look, and how long that defers a full list.
+_FEW_TASKS, _FULL_LIST_PACE = 2000, 15.0
+_MAY_HOLD_SECRETS = ("runtime_env_info", "error_message", "call_site")
+_TOO_FAST = (
+    "Tasks came too fast to be polled. Failed ones are recorded, but others may be missing. "
+    "`raykeeper run` and `raykeeper start` record them all, from Ray 2.42 on."
+)
+
+Question = Callable[[Dashboard], None]
+
+
+class Survey:
+    def __init__(self, notes: Notes, files: Transcriber, clock: Callable[[], float] = time.monotonic) -> None:
+        self._notes = notes
+        self._files = files
+        self._clock = clock
+        self._began = clock()
+        self._not_before: dict[str, float] = defaultdict(float)
+        self._asked_at: dict[str, float] = {}
+        self._seen: dict[str, set[int]] = defaultdict(set)  # Hashes of the rows of each last answer.
+        self._going: dict[str, set[str]] = defaultdict(set)  # Jobs and actors that have not ended.
+        self._starting = False  # A job is pending, and no log tells when that changes.
+        self._unlisted: set[str] = set()  # Jobs whose tasks have not been listed since they ended.
+        self._running: dict[tuple[str, int], bool] = {}  # At the last look, and whether that is recorded.
+        self._steady_looks = 0
+        self._many_tasks = False
+
+    def questions(self, *, stirred: bool, last: bool) -> Iterator[Question]:
+        """One round, the most precious first. `stirred` says that Ray's logs hint at a change."""
+        stirred |= self._starting
+        if self._is_due("jobs", hinted=stirred, last=last):
+            yield partial(self._table, "jobs")
+        busy = stirred or any(self._going.values())
+        if not self._files.has_exports and self._is_due("RUNNING", hinted=busy, last=last):
+            yield self._running_tasks
+        # Even with export files: only the GCS knows of tasks that failed because their owner died.
+        if self._is_due("FAILED", hinted=busy, last=last):
+            yield self._failed_tasks
+        for kind in _TABLES[1:]:
+            if self._is_due(kind, hinted=stirred, last=last):
+                yield partial(self._table, kind)
+        for name, pace in _DOCUMENTS.items():
+            asked = self._asked_at.get(name, -math.inf)
+            if last or self._clock() - asked >= (_WARM_UP_PACE if asked - self._began < _WARM_UP else pace):
+                yield partial(self._document, name)
+        if self._wants_all_tasks(last=last):
+            yield self._all_tasks
+
+    def _is_due(self, question: str, *, hinted: bool, last: bool) -> bool:
+        now = self._clock()
+        if last or question not in self._asked_at:
+            return True
+        return now >= self._not_before[question] and (hinted or now - self._asked_at[question] >= _QUIET_PACE)
+
+    def _wants_all_tasks(self, *, last: bool) -> bool:
+        """A full page takes Ray many seconds, in which it answers nothing else about tasks."""
+        now = self._clock()
+        due = now >= self._not_before["all"]
+        if self._files.has_exports:
+            # Only for what export files lack, such as call sites and the names of tasks that never ran.
+            ended = bool(self._unlisted - self._going["jobs"])
+            return not self._many_tasks and self._files.tasks < _FEW_TASKS and (last or (ended and due))
+        overdue = now - self._asked_at.setdefault("all", now) >= _FULL_LIST_PACE
+        wanted = bool(self._unlisted or self._going["actors"]) and (self._steady_looks >= 2 or overdue)
+        return (due and wanted) or (last and (due or not self._many_tasks))
+
+    def _news(
+        self, dashboard: Dashboard, question: str, kind: str, **equal: str
+    ) -> Iterator[tuple[Row, int | None]]:
+        """Every row of an answer, with its hash if it is not in the last answer."""
+        self._asked_at[question] = self._clock()
+        listing, before, seen = dashboard.rows(kind, **equal), self._seen[question], set()
+        for text, row in listing:
+            seen.add(mark := hash(text))
+            yield row, None if mark in before else mark
+        before &= seen
+        self._not_before[question] = self._clock() + listing.count * (
+            _PACE_A_TASK if kind == "tasks" else _PACE_A_ROW
+        )
+        # Ray counts what it has evicted against every filter, which says nothing about running tasks.
+        if (
+            listing.total > listing.count
+            and question != "RUNNING"
+            and not (kind == "tasks" and self._files.has_exports)
+        ):
+            which = " ".join([*(f"{key}={value}" for key, value in equal.items()), kind])
+            self._notes.declare(
+                "truncated", f"Ray's State API did not give all {which}, so some are missing."
+            )
+
+    def _table(self, kind: str, dashboard: Dashboard) -> None:
+        going, starting, asked = set(), False, time.time()
+        for row, mark in self._news(dashboard, kind, kind):
+            if not has_ended(kind, row):
+                going.add(row["job_id"] or "" if kind == "jobs" else id_of(kind, row))
+                starting |= row.get("status") == "PENDING"
+            if mark is not None:
+                masked = self._files.masker.value(row)
+                self._files.digest.see_row(kind, masked)
+                if kind == "jobs" and row["job_id"]:
+                    self._unlisted.add(row["job_id"])
+                if self._notes.append(STATE_CHANNEL, kind, Observation(asked, masked)):
+                    self._seen[kind].add(mark)
+        if kind in ("jobs", "actors"):
+            self._going[kind] = going
+        if kind == "jobs":
+            self._starting = starting
+
+    def _document(self, name: str, dashboard: Dashboard) -> None:
+        self._asked_at[name] = self._clock()
+        if (data := dashboard.document(name)) is not None:
+            record = Observation(time.time(), self._files.masker.value(data))
+            self._notes.replace(STATE_CHANNEL, f"{DOCUMENTS}/{name}", record)
+
+    def _failed_tasks(self, dashboard: Dashboard) -> None:
+        self._tasks(dashboard, "FAILED", state="FAILED")
+
+    def _running_tasks(self, dashboard: Dashboard) -> None:
+        """A task that is no longer running has finished, unless the next question finds that it failed."""
+        before, running, fresh = self._running, {}, 0
+        allowed = (
+            _FLOOD if len(before) < _FLOOD else 0
+        )  # In a flood, only tasks that last are worth a record.
+        for row, _ in self._news(dashboard, "RUNNING", "tasks", state="RUNNING"):
+            key = row["task_id"], row["attempt_number"]
+            fresh += key not in before
+            running[key] = before.get(key) or ((key in before or fresh < allowed) and self._keep_task(row))
+        for key in before.keys() - running.keys():
+            if before[key] and not self._notes.append(STATE_CHANNEL, "tasks", Task(*key, "FINISHED")):
+                running[key] = True
+        self._running = running
+        self._steady_looks = 0 if fresh or not self._unlisted else self._steady_looks + 1
+        if fresh >= _FLOOD:
+            # Look again soon, or the few that were recorded would pass for running.
+            self._not_before["RUNNING"] = 0.0 if allowed else self._not_before["RUNNING"]
+            self._not_before["all"], self._many_tasks = self._clock() + _FLOOD_PACE, True
+            self._notes.declare("sampled", _TOO_FAST)
+
+    def _all_tasks(self, dashboard: Dashboard) -> None:
+        """Once there are many, job by job: each then gets a page of its own, and old jobs cost nothing."""
+        self._asked_at["all"] = self._clock()
+        ended = self._unlisted - self._going["jobs"]
+        if not self._many_tasks:
+            self._many_tasks = self._tasks(dashboard, "all") >= _FEW_TASKS
+            if self._many_tasks:
+                return  # The page may have been cut, so these jobs are still to be listed.
+        else:
+            count = sum(self._tasks(dashboard, f"job {job}", job_id=job) for job in sorted(self._unlisted))
+            self._not_before["all"] = self._clock() + count * _PACE_A_TASK
+            for question in ("all", *(f"job {job}" for job in ended)):
+                self._seen.pop(question, None)
+        self._unlisted -= ended
+
+    def _tasks(self, dashboard: Dashboard, question: str, **equal: str) -> int:
+        count = 0
+        for row, mark in self._news(dashboard, question, "tasks", **equal):
+            count += 1
+            if mark is not None and self._keep_task(row):
+                self._seen[question].add(mark)
+        return count
+
+    def _keep_task(self, row: Row) -> bool:
+        masker = self._files.masker
+        row = {**row, **masker.value({key: row.get(key) for key in _MAY_HOLD_SECRETS})}
+        if row.get("error_type"):  # Its profile then holds the traceback.
+            row["profiling_data"] = masker.value(row.get("profiling_data"))
+        self._files.digest.see_row("tasks", row)
+        return self._notes.append(STATE_CHANNEL, "tasks", task_from_row(row))
