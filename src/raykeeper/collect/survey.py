@@ -11,7 +11,7 @@ from functools import partial
 from raykeeper.collect.notes import Notes
 from raykeeper.collect.transcribing import Transcriber
 from raykeeper.history.accounts import DOCUMENTS, STATE_CHANNEL, Observation
-from raykeeper.raycompat.dashboard import Dashboard
+from raykeeper.raycompat.dashboard import ROW_LIMIT, Dashboard
 from raykeeper.raycompat.state import Row, has_ended, id_of
 from raykeeper.raycompat.tasks import Task, task_from_row
 
@@ -21,6 +21,8 @@ _WARM_UP, _WARM_UP_PACE = 30.0, 10.0  # Ray's first reports are empty.
 _QUIET_PACE = 30.0
 # Seconds before a question is asked again, for each row of its answer: about 2% of a core.
 _PACE_A_ROW, _PACE_A_TASK = 0.004, 0.02
+_REST = 3  # And at least so many times as long as the answer took.
+_STEADY_LOOKS = 3
 _FLOOD, _FLOOD_PACE = 50, 200.0  # New running tasks in one look, and how long that defers a full list.
 _FEW_TASKS, _FULL_LIST_PACE = 2000, 15.0
 _MAY_HOLD_SECRETS = ("runtime_env_info", "error_message", "call_site")
@@ -45,6 +47,8 @@ class Survey:
         self._starting = False  # A job is pending, and no log tells when that changes.
         self._unlisted: set[str] = set()  # Jobs whose tasks have not been listed since they ended.
         self._running: dict[tuple[str, int], bool] = {}  # At the last look, and whether that is recorded.
+        self._open: set[tuple[str, int]] = set()  # Tasks that a full list showed as not yet ended.
+        self._was_whole = True  # The last answer was not cut at the limit.
         self._steady_looks = 0
         self._many_tasks = False
 
@@ -56,8 +60,10 @@ class Survey:
         busy = stirred or any(self._going.values())
         if not self._files.has_exports and self._is_due("RUNNING", hinted=busy, last=last):
             yield self._running_tasks
+        if self._open and self._is_due("open", hinted=self._steady_looks > 0, last=last):
+            yield self._open_tasks
         # Even with export files: only the GCS knows of tasks that failed because their owner died.
-        if self._is_due("FAILED", hinted=busy, last=last):
+        if self._is_due("FAILED", hinted=stirred if self._files.has_exports else busy, last=last):
             yield self._failed_tasks
         for kind in _TABLES[1:]:
             if self._is_due(kind, hinted=stirred, last=last):
@@ -78,13 +84,13 @@ class Survey:
     def _wants_all_tasks(self, *, last: bool) -> bool:
         """A full page takes Ray many seconds, in which it answers nothing else about tasks."""
         now = self._clock()
-        due = now >= self._not_before["all"]
+        due, ended = now >= self._not_before["all"], bool(self._unlisted - self._going["jobs"])
         if self._files.has_exports:
             # Only for what export files lack, such as call sites and the names of tasks that never ran.
-            ended = bool(self._unlisted - self._going["jobs"])
             return not self._many_tasks and self._files.tasks < _FEW_TASKS and (last or (ended and due))
         overdue = now - self._asked_at.setdefault("all", now) >= _FULL_LIST_PACE
-        wanted = bool(self._unlisted or self._going["actors"]) and (self._steady_looks >= 2 or overdue)
+        calm = ended or overdue or self._steady_looks >= _STEADY_LOOKS
+        wanted = calm and bool(self._unlisted or self._going["actors"])
         return (due and wanted) or (last and (due or not self._many_tasks))
 
     def _news(
@@ -97,13 +103,14 @@ class Survey:
             seen.add(mark := hash(text))
             yield row, None if mark in before else mark
         before &= seen
-        self._not_before[question] = self._clock() + listing.count * (
-            _PACE_A_TASK if kind == "tasks" else _PACE_A_ROW
-        )
+        now = self._clock()
+        pace = listing.scanned * (_PACE_A_TASK if kind == "tasks" else _PACE_A_ROW)
+        self._not_before[question] = now + max(pace, (now - self._asked_at[question]) * _REST)
+        self._was_whole = listing.scanned < ROW_LIMIT
         # Ray counts what it has evicted against every filter, which says nothing about running tasks.
         if (
             listing.total > listing.count
-            and question != "RUNNING"
+            and question not in ("RUNNING", "open")
             and not (kind == "tasks" and self._files.has_exports)
         ):
             which = " ".join([*(f"{key}={value}" for key, value in equal.items()), kind])
@@ -149,15 +156,29 @@ class Survey:
             fresh += key not in before
             running[key] = before.get(key) or ((key in before or fresh < allowed) and self._keep_task(row))
         for key in before.keys() - running.keys():
-            if before[key] and not self._notes.append(STATE_CHANNEL, "tasks", Task(*key, "FINISHED")):
+            if before[key] and not self._note_finished(key):
                 running[key] = True
         self._running = running
         self._steady_looks = 0 if fresh or not self._unlisted else self._steady_looks + 1
         if fresh >= _FLOOD:
-            # Look again soon, or the few that were recorded would pass for running.
-            self._not_before["RUNNING"] = 0.0 if allowed else self._not_before["RUNNING"]
+            # Look again soon if some are on record as unfinished, or they would pass for that.
+            waiting = self._open or any(running.values())
+            self._not_before["RUNNING"] = 0.0 if waiting else self._clock() + _QUIET_PACE
             self._not_before["all"], self._many_tasks = self._clock() + _FLOOD_PACE, True
             self._notes.declare("sampled", _TOO_FAST)
+
+    def _open_tasks(self, dashboard: Dashboard) -> None:
+        """Follows up on a full list, which can be too costly to repeat."""
+        before, self._open = self._open, set()
+        try:
+            self._tasks(dashboard, "open", state="!FINISHED")
+            before = {key for key in before - self._open if not self._note_finished(key)}
+        finally:
+            self._open |= before
+
+    def _note_finished(self, key: tuple[str, int]) -> bool:
+        """Absence proves nothing in an answer that was cut. A record of failure outranks this one."""
+        return self._was_whole and self._notes.append(STATE_CHANNEL, "tasks", Task(*key, "FINISHED"))
 
     def _all_tasks(self, dashboard: Dashboard) -> None:
         """Once there are many, job by job: each then gets a page of its own, and old jobs cost nothing."""
@@ -178,6 +199,11 @@ class Survey:
         count = 0
         for row, mark in self._news(dashboard, question, "tasks", **equal):
             count += 1
+            key = row["task_id"], row["attempt_number"]
+            if has_ended("tasks", row):
+                self._open.discard(key)
+            elif not self._files.has_exports:
+                self._open.add(key)
             if mark is not None and self._keep_task(row):
                 self._seen[question].add(mark)
         return count

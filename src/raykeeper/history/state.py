@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -137,7 +138,8 @@ class RunState:
         ends = [
             output_range(peer, suffix)[2]
             for peer in peers
-            if peer["task_id"] != row["task_id"] and (peer["start_time_ms"] or 0) <= began
+            if peer["task_id"] != row["task_id"]
+            and (peer["start_time_ms"] or peer["end_time_ms"] or math.inf) <= began
         ]
         return None if None in ends else max((one for one in ends if one and one <= end), default=0)
 

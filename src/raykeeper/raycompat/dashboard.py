@@ -78,6 +78,7 @@ class Listing:
     def __init__(self, blocks: Iterator[str]) -> None:
         self.count = 0
         self.total = 0
+        self.scanned = 0  # Rows that the dashboard had to convert. Older ones filter only after that.
         self._blocks = blocks
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
@@ -99,6 +100,7 @@ class Listing:
             position = end
         counts = dict(_COUNT.findall(envelope + text[position:] + "".join(self._blocks)))
         lost = int(counts.get("total", 0)) - int(counts.get("num_after_truncation", 0))
+        self.scanned = max(self.count, int(counts.get("num_after_truncation", 0)))
         self.total = max(self.count, int(counts.get("num_filtered", 0))) + max(0, lost)
 
     def _more(self, text: str) -> str:
@@ -128,12 +130,18 @@ class Dashboard:
         data = reply and reply.get("data", reply)
         return _without_arguments(data) if data else None
 
-    def rows(self, kind: str, **equal: str) -> Listing:
+    def rows(self, kind: str, **wanted: str) -> Listing:
+        """A value that starts with ! is one that rows must not have."""
         if kind == "jobs":
             return Listing(self._blocks("/api/jobs/"))
         query: list[tuple[str, object]] = [("detail", 1), ("limit", ROW_LIMIT), ("timeout", _TIMEOUT)]
-        for key, value in equal.items():
-            query += [("filter_keys", key), ("filter_predicates", "="), ("filter_values", value)]
+        for key, value in wanted.items():
+            predicate = "!=" if value.startswith("!") else "="
+            query += [
+                ("filter_keys", key),
+                ("filter_predicates", predicate),
+                ("filter_values", value.lstrip("!")),
+            ]
         return Listing(self._blocks(f"/api/v0/{kind}?{urlencode(query)}"))
 
     def _get(self, route: str) -> Row | None:

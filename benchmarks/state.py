@@ -1,0 +1,83 @@
+"""What recording Ray's state costs, and how quickly it is read."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+import raykeeper
+from benchmarks.measuring import RAYKEEPER, Figures, cost_of, cpu_seconds, mib
+from tests.doubles.exports import TASK_FILE, job_event, task_line
+from tests.doubles.sessions import SESSION, Session
+from tests.testbed import rays
+from tests.testbed.machines import Network
+
+_DRIVER = """
+import ray, time
+ray.init()
+nothing = ray.remote(lambda: None)
+ray.get(nothing.remote())
+time.sleep(4)
+print("ready", flush=True)
+time.sleep(1)
+ray.get([nothing.remote() for _ in range(15_000)])
+time.sleep(5)
+print("done", flush=True)
+time.sleep(600)
+"""
+_WAYS = ("Ray alone", "collect, polling", "start, export files")
+
+
+def _timed(work: Callable[[], object]) -> str:
+    started = time.perf_counter()
+    work()
+    return f"{time.perf_counter() - started:.2f} s"
+
+
+def reading(scratch: Path) -> Figures:
+    session = Session(scratch / "ray").start_node()
+    for states in ("PENDING", "RUNNING", "FINISHED"):
+        session.append(TASK_FILE, "".join(task_line(number + 1, states) for number in range(100_000)))
+    cost_of(RAYKEEPER, "import", session.logs, "--cluster=c", "--archive", scratch / "tasks")
+    view = raykeeper.open_archive(scratch / "tasks").find().view
+    yield "100,000 tasks: the first 100 rows, cold", _timed(lambda: view.state().rows("tasks", limit=100))
+    view.refresh()
+    failed = [("state", "=", "FAILED")]
+    yield "the failed ones, after a refresh", _timed(lambda: view.state().rows("tasks", failed))
+
+    session = Session(scratch / "small").start_node(head=True)
+    session.append("events/event_JOBS.log", "".join(job_event(j) + job_event(j, "SUCCEEDED") for j in "abc"))
+    cost_of(RAYKEEPER, "import", session.logs, "--cluster=c", "--archive", scratch / "runs")
+    for number in range(999):
+        for folder in (scratch / "runs/catalog/c", scratch / "runs/runs/c"):
+            shutil.copytree(folder / SESSION, folder / f"{SESSION}{number}")
+    archive = raykeeper.open_archive(scratch / "runs")
+    yield "1,000 runs: archive.runs()", _timed(archive.runs)
+    yield "their 3,000 jobs: archive.jobs()", _timed(archive.jobs)
+
+
+def recording(scratch: Path) -> Figures:
+    """CPU of every process on the machine, from just before the tasks until 5 s after them."""
+    for number, way in enumerate(_WAYS):
+        with Network(scratch / str(number)) as network:
+            host = network.add("host")
+            host.run("ray", "get-auth-token", "--generate")
+            if way.startswith("start"):
+                host.run("raykeeper", "start", "--detach", *rays.head_options(host, dashboard=True))
+            else:
+                rays.start_head(host, dashboard=True)
+            if way.startswith("collect"):
+                host.spawn("raykeeper", "collect")
+            driver = host.spawn("python", "-c", _DRIVER)
+            driver.wait_for_output("ready", timeout=120)
+            processes = psutil.Process(os.getpid()).children(recursive=True)
+            before = {process: cpu_seconds(process) for process in processes}
+            driver.wait_for_output("done", timeout=300)
+            used = {p: cpu_seconds(p) - start for p, start in before.items() if p.is_running()}
+            ours = [process for process in used if process.name() == "raykeeper"]
+            peak = max((mib(f"/proc/{process.pid}/status", "VmHWM") for process in ours), default=0)
+            share = f", of which raykeeper {sum(map(used.__getitem__, ours)):.2f} s, in {peak:.0f} MiB"
+            yield f"15,000 no-op tasks: {way}", f"{sum(used.values()):.1f} s of CPU{share if ours else ''}"

@@ -1,0 +1,181 @@
+"""Records from memory, from export files and from a dashboard."""
+
+import json
+
+import pytest
+
+from raykeeper.archive.location import ensure_archive
+from raykeeper.collect.importing import import_log_dir
+from raykeeper.collect.notes import MOST_WAITING
+from raykeeper.collect.survey import Survey
+from raykeeper.collect.transcribing import mark_exports_as_ours
+from raykeeper.raycompat.dashboard import Listing
+from tests.doubles.exports import JOB, TASK_FILE, stored_bytes, task_id, task_line
+
+
+def stored_records(selection, channel, name):
+    (directory,) = selection.directories()
+    generations = directory.reader.generations.get((channel, name), ())
+    data = b"".join(chunk for one in generations for chunk in directory.reader.read(one))
+    return [json.loads(line) for line in data.splitlines()]
+
+
+def test_an_urgent_note_is_stored_before_the_interval_is_up(session, record, find):
+    stepped = record(session.start_node()).catch_up()
+    notes = stepped.recorder.notes
+    notes.append("host", "exits", {"pid": 1, "name": "\udc80"})
+    stepped.step(0.001)
+    assert stored_records(find(), "host", "exits") == []
+
+    notes.flush_soon()
+    stepped.step(0.001)
+
+    assert stored_records(find(), "host", "exits") == [{"pid": 1, "name": "?"}]
+
+
+def test_notes_past_the_bound_are_dropped_with_one_gap(session, record, find):
+    stepped = record(session.start_node()).catch_up()
+    taken = [stepped.recorder.notes.append("host", "big", "x" * (MOST_WAITING // 3)) for _ in range(4)]
+    stepped.stop()
+
+    assert taken == [True, True, False, False]
+    assert len(stored_records(find(), "host", "big")) == 2
+    assert [gap.reason for gap in find().view.state().gaps()] == ["dropped"]
+
+
+@pytest.mark.parametrize("how", ["collect", "import"])
+@pytest.mark.parametrize(
+    ("head", "marked", "kept"), [(True, True, False), (False, False, False), (True, False, True)]
+)
+def test_export_files_are_kept_in_clear_only_if_they_are_surely_the_users(
+    store, session, record, find, how, head, marked, kept
+):
+    session.start_node(head=head).append(TASK_FILE, task_line(1, "PENDING", "FINISHED", env={"A": "hunter2"}))
+    if marked:
+        mark_exports_as_ours(session.logs.parent)
+
+    if how == "collect":
+        record().stop()
+    else:
+        ensure_archive(store)
+        import_log_dir(store, "c", session.logs)
+
+    assert (b"hunter2" in stored_bytes(store.location)) is kept
+    assert [row["state"] for row in find().view.state().rows("tasks").rows] == ["FINISHED"]
+    assert find().gaps() == []
+
+
+def test_an_export_file_is_transcribed_once_through_half_lines_restarts_and_imports(
+    store, session, record, find
+):
+    second = task_line(2, "PENDING", "FINISHED")
+    session.start_node().append(TASK_FILE, task_line(1, "PENDING", "FINISHED") + second[:50])
+    record().catch_up().kill()
+    path = session.append(TASK_FILE, second[50:] + "not JSON\n")
+    path.rename(path.with_suffix(".1.log"))
+    record().stop()
+
+    assert import_log_dir(store, "c", session.logs).new_bytes == 0
+    stored = stored_bytes(store.location)
+    assert [stored.count(task_id(number).encode()) for number in (1, 2)] == [1, 1]
+    assert [gap.reason for gap in find().gaps()] == ["unparsed"]
+
+
+class Cluster:
+    """Stands in for a dashboard, and surveys itself."""
+
+    def __init__(self, stepped):
+        self.tables = {"jobs": [{"job_id": JOB, "type": "DRIVER", "status": "RUNNING"}], "tasks": []}
+        self.asked, self.cap, self._stepped = [], 10_000, stepped
+        recorder = stepped.recorder
+        self._survey = Survey(recorder.notes, recorder.harvest.transcriber, lambda: stepped.clock.now)
+
+    def rows(self, kind, **equal):
+        self.asked.append((kind, *equal.values()))
+        rows = [
+            row
+            for row in self.tables.get(kind, ())
+            if all((row[k] == v.lstrip("!")) != v.startswith("!") for k, v in equal.items())
+        ]
+        page = rows[: self.cap]
+        return Listing(
+            iter([json.dumps({"total": len(rows), "num_after_truncation": len(page), "result": page})])
+        )
+
+    def document(self, name):
+        return {"asked": len(self.asked)}
+
+    def has_tasks(self, *states):
+        self.tables["tasks"] = [
+            {"task_id": task_id(number), "attempt_number": 0, "job_id": JOB, "state": state}
+            for number, state in enumerate(states)
+        ]
+        return self
+
+    def survey(self, rounds=1, *, stirred=True, last=False):
+        for _ in range(rounds):
+            for question in self._survey.questions(stirred=stirred, last=last):
+                question(self)
+            self._stepped.step(2)
+        return self
+
+
+@pytest.fixture
+def cluster(session, record):
+    return Cluster(record(session.start_node(head=True)).catch_up())
+
+
+def test_only_changes_are_stored_and_of_a_document_the_latest_counts(cluster, find):
+    cluster.survey(5).tables["jobs"][0]["status"] = "SUCCEEDED"
+    cluster.survey(5).survey(last=True)
+
+    assert [one["row"]["status"] for one in stored_records(find(), "state", "jobs")] == [
+        "RUNNING",
+        "SUCCEEDED",
+    ]
+    assert find().view.state().document("cluster_status")["asked"] >= len(cluster.asked) - 1
+    assert find().run.outcomes == {"SUCCEEDED": 1}
+
+
+def test_a_quiet_cluster_is_left_alone(cluster):
+    cluster.tables["jobs"] = []
+    cluster.survey().asked.clear()
+    assert cluster.survey(14, stirred=False).asked == []
+    assert ("jobs",) in cluster.survey(stirred=False).asked
+
+
+def test_a_task_that_stops_running_has_finished_unless_it_failed(cluster, find):
+    cluster.has_tasks("RUNNING", "RUNNING", "RUNNING").survey()
+    cluster.has_tasks("FINISHED", "FAILED", "RUNNING").survey()
+
+    state = find().view.state()
+    assert [state.get("tasks", task_id(n))[0]["state"] for n in range(3)] == ["FINISHED", "FAILED", "RUNNING"]
+    assert ("tasks",) not in cluster.asked
+
+
+def test_a_failure_beyond_the_cap_is_recorded_and_so_is_the_truncation(cluster, find):
+    cluster.cap = 5
+    cluster.has_tasks(*["FINISHED"] * 9, "FAILED").survey(4)
+
+    state = find().view.state()
+    assert [row["task_id"] for row in state.rows("tasks", [("state", "=", "FAILED")]).rows] == [task_id(9)]
+    assert [gap.reason for gap in state.gaps()] == ["truncated"]
+
+
+def test_tasks_that_a_long_list_showed_as_pending_do_not_stay_so(cluster, find):
+    cluster.has_tasks(*["PENDING_NODE_ASSIGNMENT"] * 3000).survey(3)
+    assert len(find().view.state().task_briefs()) == 3000
+    cluster.has_tasks("FAILED", *["FINISHED"] * 2999).survey(2)
+
+    states = [task.state for task in find().view.state().task_briefs()]
+    assert (states.count("FAILED"), states.count("FINISHED")) == (1, 2999)
+
+
+def test_a_flood_of_tasks_is_not_listed_and_leaves_none_running(cluster, find):
+    cluster.has_tasks(*["RUNNING"] * 300).survey()
+    cluster.has_tasks(*["FINISHED"] * 300).survey(20)
+
+    state = find().view.state()
+    assert {task.state for task in state.task_briefs()} == {"FINISHED"}
+    assert not {("tasks",), ("tasks", JOB)} & set(cluster.asked)
+    assert [gap.reason for gap in state.gaps()] == ["sampled"]
