@@ -17,7 +17,7 @@ FIXED_REPLIES: Mapping[str, Any] = {
     "api/v0/runtime_env_redaction": reply(redactionEnabled=True),
     "api/serve/applications/": {"applications": {}, "proxies": {}, "controller_info": {}},
     "api/data/datasets/{job}": {"datasets": []},
-    "timezone": {"offset": "+00:00", "value": "Etc/UTC"},
+    "timezone": None,  # It then takes the browser's.
     "usage_stats_enabled": reply(usageStatsEnabled=False, usageStatsPromptEnabled=False),
 }
 # The front end fails on a node that lacks these.
@@ -78,6 +78,7 @@ def actor_for_front_end(row: Row, workers: Mapping[tuple[Any, Any], Row]) -> dic
             "ipAddress": worker.get("ip") or "",
             "workerId": worker.get("worker_id") or "",
         },
+        "workerId": worker.get("worker_id") or "",
         "placementGroupId": row.get("placement_group_id"),
         "numRestarts": str(row.get("num_restarts") or 0),
         "startTime": worker.get("start_time_ms") or 0,
