@@ -113,7 +113,7 @@ class Listing:
 class Dashboard:
     def __init__(self, address: Address, token: str | None) -> None:
         self._address = address
-        self._headers: dict[str, str] = {}
+        self._headers = {"User-Agent": "raykeeper"}  # Older dashboards fail without one.
         # A dashboard without auth refuses a request that has a token. Older ones lack this route.
         mode = self._get("/api/authentication_mode")
         if token and mode and mode.get("authentication_mode", "disabled") != "disabled":
