@@ -9,7 +9,7 @@ from tests.testbed.tools import require_tool
 
 _VISIT = """
 import json, os, sys
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import TimeoutError, sync_playwright
 chromium, base, visits = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 with sync_playwright() as playwright:
     browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
@@ -20,17 +20,18 @@ with sync_playwright() as playwright:
     page.goto(base)
     for path, click, wanted in visits:
         page.goto(base + path)
-        if click:
-            page.get_by_role("link", name=click, exact=True).first.click(timeout=60_000)
         try:
-            page.get_by_text(wanted).first.wait_for(timeout=60_000)
-        finally:
-            print(page.inner_text("body"))
+            if click:
+                page.get_by_role("row").filter(has_text=click).get_by_role("link").first.click(timeout=45_000)
+            page.get_by_text(wanted).first.wait_for(timeout=45_000)
+        except TimeoutError:
+            sys.exit(f"Never saw {wanted!r} at {page.url}, which shows: {page.inner_text('body')!r}")
+        print(page.inner_text("body"))
     browser.close()
 """
 
 
 def browse(machine: Machine, base: str, *visits: tuple[str, str | None, str]) -> str:
-    """Log in. For each (path, link to click, text), wait for the text. Give all the text that was seen."""
+    """Log in. For each (path, row to open, text), wait for the text. Give all the text that was seen."""
     argv = ("python", "-c", _VISIT, require_tool("chromium"), base, json.dumps(visits))
     return machine.run(*argv, timeout=240).stdout

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -40,6 +41,9 @@ from raykeeper.errors import RaykeeperError
     envvar="RAYKEEPER_NOTIFY",
     help="Post a JSON event here on each death and restart. If the URL is a secret, set $RAYKEEPER_NOTIFY.",
 )
+@click.option(
+    "--no-gateway", is_flag=True, help="Leave the dashboard's port to Ray alone, with no memory of the past."
+)
 @click.option("--detach", is_flag=True, help="Go on in the background once the node is up, or is waiting.")
 @click.argument("ray_words", nargs=-1, type=click.UNPROCESSED, metavar="[RAY START OPTIONS]")
 def command(
@@ -50,6 +54,7 @@ def command(
     metrics_port: int | None,
     metrics_host: str,
     notify: str | None,
+    no_gateway: bool,
     detach: bool,
     ray_words: tuple[str, ...],
 ) -> None:
@@ -76,6 +81,7 @@ def command(
     if not detach:
         stop_on_signals(stop)
     plan = make_plan(ray_words, cluster=cluster, state_dir=state_dir)
+    plan = dataclasses.replace(plan, gateway=plan.role == "head" and not no_gateway)
     webhook = Webhook(notify, say) if notify else None
     slot = claim_slot(plan)
     if detach:

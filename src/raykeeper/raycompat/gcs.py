@@ -75,6 +75,13 @@ class Gcs:
     def put(self, key: str, value: bytes) -> None:
         self._call(_KV, "InternalKVPut", encode((1, key.encode()), (2, value), (3, 1), (4, _NAMESPACE)))
 
+    def announce_dashboard(self, address: str) -> None:
+        """Clients that are given no address, and drivers that print one, take it from here."""
+        for key in (b"dashboard", b"webui:url"):
+            self._call(
+                _KV, "InternalKVPut", encode((1, key), (2, address.encode()), (3, 1), (4, b"dashboard"))
+            )
+
     def delete(self, key: str) -> None:
         self._call(_KV, "InternalKVDel", encode((1, key.encode()), (2, _NAMESPACE)))
 

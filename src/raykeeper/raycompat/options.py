@@ -125,3 +125,14 @@ def with_system_config(
         return options
     ours = {name: value for name, value in defaults.items() if f"RAY_{name}" not in environ}
     return StartOptions((*options.words, f"--system-config={json.dumps(ours | theirs)}"))
+
+
+def dashboard_endpoint(options: StartOptions) -> tuple[str, int] | None:
+    """Where a head's dashboard is to listen, if it is to have one on a port that is known beforehand."""
+    given = options.given()
+    port = given.get("--dashboard-port", "8265")
+    is_off = given.get("--include-dashboard", "").lower() in ("false", "f", "0", "no", "n", "off")
+    if "--head" not in given or is_off or not port.isdecimal() or not 0 < int(port) <= _LAST_PORT:
+        return None
+    host = given.get("--dashboard-host", "localhost")
+    return "127.0.0.1" if host == "localhost" else host, int(port)

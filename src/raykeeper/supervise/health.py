@@ -9,6 +9,9 @@ from typing import Literal
 
 from raykeeper.raycompat.daemons import AGENTS, DASHBOARD, GCS, HELPERS, RAYLET
 from raykeeper.raycompat.start_errors import Incurable
+from raykeeper.supervise.gateway import GATEWAY
+
+RESTARTED_ALONE = (DASHBOARD, GATEWAY)
 
 # Profilers stop a process for a moment, and that is no fault.
 FROZEN_AFTER = 5.0
@@ -62,7 +65,7 @@ def judge(observation: Observation) -> Fault | None:
         return faults[0]
     if observation.membership == "dead":
         return Fault("marked-dead", "node", "The GCS has marked this node dead.")
-    return _fault_of(DASHBOARD, observation)
+    return _fault_of(DASHBOARD, observation) or _fault_of(GATEWAY, observation)
 
 
 def concerns(observation: Observation) -> list[str]:
@@ -88,6 +91,9 @@ def _fault_of(part: str, observation: Observation) -> Fault | None:
         return Fault("frozen", part, f"{subject} has been stopped by a signal for {seen.stopped_for:.0f} s.")
     # The others wait on the GCS, so while it is away their silence says nothing about them.
     excused = part != GCS and observation.membership == "unreachable"
+    excused |= (
+        part == GATEWAY and DASHBOARD in observation.parts and observation.parts[DASHBOARD].silent_for > 0
+    )
     if not excused and seen.silent_for >= (BUSY_HUNG_AFTER if seen.busy else HUNG_AFTER):
         return Fault("hung", part, f"{subject} has not answered for {seen.silent_for:.0f} s.")
     return None

@@ -14,7 +14,7 @@ from pathlib import Path
 from raykeeper.raycompat.layout import EVENTS_LOG, LOGS, RAY_START_LOG
 from raykeeper.supervise.notify import Webhook
 
-NOTIFIED = ("death", "restarted", "gave-up")
+NOTIFIED = ("death", "verdict", "restarted", "gave-up")
 _MOST_UNWRITTEN = 1000
 
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from raykeeper.host.processes import Process
 from raykeeper.raycompat import daemons
 from raykeeper.raycompat.lifecycle import stop_gracefully
 from raykeeper.raycompat.running import running_daemons
+from raykeeper.supervise.gateway import GATEWAY, Gateway
 from raykeeper.supervise.plan import NodePlan
 from raykeeper.supervise.records import NodeRecord
 from raykeeper.supervise.slots import Slot
@@ -28,14 +30,18 @@ class Node:
     def __init__(self, slot: Slot, record: NodeRecord) -> None:
         self.record = record
         self._slot = slot
-        self._dashboard_family: set[Process] = set()
+        self._offspring: dict[str, set[Process]] = defaultdict(set)  # Of each part that is restarted alone.
 
     @classmethod
-    def start(cls, slot: Slot, plan: NodePlan) -> Node:
+    def start(cls, slot: Slot, plan: NodePlan, gateway: Gateway | None) -> Node:
         for path in (slot.exits, slot.output):
             path.unlink(missing_ok=True)
         node = cls(slot, NodeRecord(pid_space=processes.pid_space(), started=time.time()))
-        node._spawn(plan.argv, plan)
+        node._spawn([*plan.argv, *(gateway.ray_options if gateway else ())], plan)
+        if gateway:
+            node._save(replace(node.record, gateway=gateway, asides={GATEWAY: gateway.argv}))
+            with contextlib.suppress(OSError):
+                node.start_aside(GATEWAY, plan)
         return node
 
     @property
@@ -63,7 +69,7 @@ class Node:
         parts = dict(record.parts)
         for process in sorted(family, key=lambda process: process.started):
             arguments = processes.arguments_of(process.pid)
-            part = daemons.part_of(arguments)
+            part = GATEWAY if tuple(arguments) == record.asides.get(GATEWAY) else daemons.part_of(arguments)
             if part is None or parts.setdefault(part, process) != process:
                 continue
             if part in (daemons.GCS, daemons.RAYLET):
@@ -71,26 +77,25 @@ class Node:
             if part == daemons.RAYLET and not (record.raylet and record.raylet.node_id):
                 record = replace(record, raylet=daemons.describe_raylet(process.pid, arguments))
             if part == daemons.DASHBOARD:
-                record = replace(record, dashboard_arguments=tuple(arguments))
-                self._dashboard_family |= set(processes.descendants_in(family, process.pid))
+                record = replace(record, asides={**record.asides, part: tuple(arguments)})
+                self._offspring[part] |= set(processes.descendants_in(family, process.pid))
         self._save(replace(record, parts=parts))
 
     def note_up(self) -> None:
         self._save(replace(self.record, was_up=True))
 
-    def kill_dashboard(self) -> None:
+    def kill_aside(self, part: str) -> None:
         self.learn_parts()
         parts = dict(self.record.parts)
-        doomed = [*self._dashboard_family, *filter(None, [parts.pop(daemons.DASHBOARD, None)])]
+        doomed = [*self._offspring.pop(part, ()), *filter(None, [parts.pop(part, None)])]
         for process in doomed:
             processes.send(process, signal.SIGKILL)
         processes.wait_for_exit(doomed, 2)
-        self._dashboard_family = set()
         self._save(replace(self.record, parts=parts))
 
-    def start_dashboard(self, plan: NodePlan) -> None:
+    def start_aside(self, part: str, plan: NodePlan) -> None:
         """Ray has no command for this, but its dashboard needs only the arguments that it had before."""
-        self._spawn(self.record.dashboard_arguments, plan)
+        self._spawn(self.record.asides[part], plan)
 
     def stop(self, *, gracefully: bool) -> list[Process]:
         """End its processes and remove its leftovers. Give the processes that would not die."""

@@ -91,13 +91,14 @@ class Observer:
             return
         head = daemons.GCS in record.parts
         if self._question is None and (raylet.node_id or time.monotonic() - self._changed_at > 10):
-            self._question = GcsQuestion(raylet, self._plan.environment, self._status, head=head)
+            self._question = GcsQuestion(
+                raylet, self._plan.environment, self._status, head=head, gateway=record.gateway
+            )
             self._probe(daemons.GCS if head else daemons.RAYLET, self._question, GCS_INTERVAL)
         for agent in daemons.AGENTS:
             self._probe(agent, partial(lambda a: answers_http(raylet.agent_address(a)), agent), HTTP_INTERVAL)
-        if record.dashboard_arguments:
-            address = daemons.dashboard_address(record.dashboard_arguments)
-            self._probe(daemons.DASHBOARD, partial(answers_http, address), HTTP_INTERVAL)
+        for part, arguments in record.asides.items():
+            self._probe(part, partial(answers_http, daemons.dashboard_address(arguments)), HTTP_INTERVAL)
 
     def _probe(self, part: str, ask: Callable[[], bool], interval: float) -> None:
         process = self._node.record.parts.get(part)

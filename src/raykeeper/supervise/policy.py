@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal
 
-from raykeeper.raycompat.daemons import DASHBOARD
 from raykeeper.raycompat.start_errors import BAD_OPTION
-from raykeeper.supervise.health import Fault
+from raykeeper.supervise.health import RESTARTED_ALONE, Fault
 
 # What has run for this long has recovered, and its next fault starts a new streak.
 STEADY_AFTER = 15.0
@@ -43,16 +42,16 @@ def decide(failures: Sequence[Failure], *, ever_up: bool, jitter: float) -> Deci
         if len(list(alike)) >= incurable.sightings:
             return Decision("give-up", 0, f"{fault.reason}\nTrying again cannot help. {incurable.fix}")
 
-    alone = fault.part == DASHBOARD
+    alone = fault.part in RESTARTED_ALONE
     streak = 0
-    for failure in reversed([f for f in failures if (f.fault.part == DASHBOARD) == alone]):
+    for failure in reversed([f for f in failures if (f.fault.part in RESTARTED_ALONE) == alone]):
         streak += 1
         if failure.ran_for is not None and failure.ran_for >= STEADY_AFTER:
             break
     delay = (
         0.0 if streak == 1 else min(LONGEST_DELAY, FIRST_DELAY * 2 ** min(streak - 2, 16)) * (1 + jitter) / 2
     )
-    what = "the dashboard alone" if alone else "the node"
+    what = f"the {fault.part} alone" if alone else "the node"
     when = f"in {delay:.1f} s, after {streak} failures in a row" if delay else "now"
     return Decision(
         "restart-dashboard" if alone else "restart-node", delay, f"{fault.reason} Restarting {what} {when}."

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from raykeeper.host.processes import cpu_demand
 from raykeeper.raycompat.daemons import Raylet
 from raykeeper.raycompat.gcs import Gcs, GcsError, GcsRefusedError
+from raykeeper.supervise.gateway import Gateway
 from raykeeper.supervise.health import Membership
 
 TIMEOUT = 5.0
@@ -87,11 +88,13 @@ class GcsQuestion:
         status: Callable[[], tuple[str, bytes]],
         *,
         head: bool,
+        gateway: Gateway | None,
     ) -> None:
         self.membership: Membership = "unknown"
         self._raylet = raylet
         self._gcs = Gcs(raylet.gcs_address, environ, TIMEOUT)
         self._status = status
+        self._gateway = gateway
         self._write_interval = 0 if head else _WORKER_STATUS_INTERVAL
         self._written_at = -_WORKER_STATUS_INTERVAL
         self._was_alive = False
@@ -103,6 +106,9 @@ class GcsQuestion:
             if time.monotonic() - self._written_at >= self._write_interval:
                 self._gcs.put(*self._status())
                 self._written_at = time.monotonic()
+            if self._gateway:
+                # Each start of Ray's dashboard puts its own address back.
+                self._gcs.announce_dashboard(self._gateway.public_address(self._raylet.ip))
         except GcsRefusedError:
             membership = "unknown"
         except GcsError:

@@ -6,11 +6,12 @@ from msgspec import Struct
 
 from raykeeper.host.processes import Process
 from raykeeper.raycompat.daemons import Raylet
+from raykeeper.supervise.gateway import Gateway
 
 
 class Restart(Struct, frozen=True):
     time: float
-    part: str  # "node" or "dashboard".
+    part: str  # "node", or the part that was restarted alone.
     reason: str
 
 
@@ -23,7 +24,8 @@ class NodeRecord(Struct, frozen=True, kw_only=True):
     parts: dict[str, Process] = {}
     session_dir: str | None = None
     raylet: Raylet | None = None
-    dashboard_arguments: tuple[str, ...] = ()
+    asides: dict[str, tuple[str, ...]] = {}  # The parts that are restarted alone, with their commands.
+    gateway: Gateway | None = None
     was_up: bool = False
 
 

@@ -9,10 +9,12 @@ import time
 from collections.abc import Callable
 
 from raykeeper.errors import UsageError
-from raykeeper.host.ports import is_listened_on
+from raykeeper.host.ports import PortClaim, is_listened_on
 from raykeeper.raycompat.gcs import Gcs, GcsError, GcsRefusedError
 from raykeeper.raycompat.lifecycle import start_error
+from raykeeper.raycompat.options import ports_spoken_for
 from raykeeper.raycompat.start_errors import BAD_OPTION, classify
+from raykeeper.supervise.gateway import plan_gateway
 from raykeeper.supervise.health import Fault, describe_exit
 from raykeeper.supervise.node import Node
 from raykeeper.supervise.plan import NodePlan
@@ -21,6 +23,7 @@ from raykeeper.supervise.slots import Slot
 START_TIMEOUT = 300.0
 _HEAD_POLL = 1.0
 _HEAD_GONE_AFTER = 15.0
+_GATEWAY_PATIENCE = 10.0
 _POLL, _POLLS_A_LOOK = 0.05, 10
 
 
@@ -34,6 +37,7 @@ class Starter:
         self._head = Gcs(plan.head_address, plan.environment) if plan.head_address else None
         self._cluster_id: str | None = None
         self._options_checked = False
+        self._claim: PortClaim | None = None
 
     def wait_until_possible(self, waiting: Callable[[str], None]) -> None:
         said = False
@@ -43,6 +47,15 @@ class Starter:
                 waiting(obstacle)
             said = True
             self._pause(_HEAD_POLL * random.uniform(0.5, 1))
+
+    def start(self) -> Node:
+        plan = self._plan
+        if self._claim:
+            self._claim.release()
+        self._claim = PortClaim(1, ports_spoken_for(plan.options, plan.environment)) if plan.gateway else None
+        archive = self._slot.record.archive
+        gateway = plan_gateway(plan.options, plan.cluster, archive, self._claim) if self._claim else None
+        return Node.start(self._slot, plan, gateway)
 
     def wait_until_started(self, node: Node, on_progress: Callable[[], None]) -> Fault | None:
         began = head_seen = head_asked = time.monotonic()
@@ -67,6 +80,7 @@ class Starter:
         node.learn_parts()
         on_progress()
         if status == 0:
+            self._wait_for_the_gateway(node)
             no_raylet = Fault("start-failed", "node", "`ray start` succeeded, but left no raylet running.")
             return None if node.record.raylet else no_raylet
         error = self._plan.without_secrets(start_error(self.output()))
@@ -95,6 +109,20 @@ class Starter:
         if self._slot.record.obituaries:
             self._slot.update(obituaries=tuple(untold[-1:]))
         return told
+
+    def _wait_for_the_gateway(self, node: Node) -> None:
+        """Whoever hears that the node is up may use the dashboard at once."""
+        gateway, raylet = node.record.gateway, node.record.raylet
+        if gateway is None or raylet is None:
+            return
+        deadline = time.monotonic() + _GATEWAY_PATIENCE
+        while not is_listened_on(gateway.port) and time.monotonic() < deadline:
+            self._pause(_POLL)
+        with (
+            contextlib.suppress(GcsError),
+            contextlib.closing(Gcs(raylet.gcs_address, self._plan.environment)) as gcs,
+        ):
+            gcs.announce_dashboard(gateway.public_address(raylet.ip))
 
     def _obstacle(self) -> str | None:
         if self._head and not self._head_answers():

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from raykeeper.errors import RaykeeperError, UsageError
 from raykeeper.host import processes
-from raykeeper.raycompat import daemons
 from raykeeper.raycompat.gcs import Gcs, GcsError
 from raykeeper.raycompat.layout import LOGS, new_session_name
 from raykeeper.raycompat.lifecycle import start_warnings
 from raykeeper.raycompat.start_errors import BAD_OPTION
-from raykeeper.supervise.health import Fault, Observation, concerns, judge
+from raykeeper.supervise.asides import Asides
+from raykeeper.supervise.health import RESTARTED_ALONE, Fault, Observation, concerns, judge
 from raykeeper.supervise.journal import Journal
 from raykeeper.supervise.node import Node
 from raykeeper.supervise.observer import Observer
@@ -30,10 +30,11 @@ from raykeeper.supervise.relay import OutputRelay
 from raykeeper.supervise.reporting import Reporter
 from raykeeper.supervise.slots import Slot
 from raykeeper.supervise.starter import Starter
+from raykeeper.supervise.verdicts import Verdicts
 
 _TICK = 0.5
 _RESTARTS_SHOWN = 10
-_DASHBOARD_APPEARS_WITHIN = 10.0
+_LAST_LOOK = 1.5
 
 
 class _StopRequestedError(Exception):
@@ -57,6 +58,7 @@ class Supervisor:
         self._node = Node(slot, slot.record.node) if slot.record.node else None
         self._failures: deque[Failure] = deque(maxlen=50)
         self._ever_up = False
+        self._verdicts = Verdicts(slot.record.archive, plan.cluster)
 
     def run(self) -> None:
         """Return once told to stop, with Ray stopped. A fault of our own leaves Ray running."""
@@ -117,7 +119,7 @@ class Supervisor:
         self._starter.wait_until_possible(waiting)
         self._tell_the_cluster()
         self._relay.rewind()
-        return Node.start(self._slot, self._plan)
+        return self._starter.start()
 
     def _announce(self, node: Node) -> None:
         node.note_up()
@@ -130,34 +132,22 @@ class Supervisor:
             self._journal.note(event, reason, node=raylet.node_id)
 
     def _watch(self, node: Node, observer: Observer) -> tuple[Fault, Observation]:
-        """Return the first fault that costs the node. A dashboard's is dealt with on the way."""
-        dashboard_at = time.monotonic()  # When it was started, or is to be.
-        dashboard_is_due = False
+        """Return the first fault that costs the node. Lesser ones are dealt with on the way."""
+        asides = Asides(node, self._plan, time.monotonic())
         while True:
             observation, now = observer.observe(), time.monotonic()
-            fault = judge(observation)
+            fault = judge(observation) or asides.stillborn(observation.parts, now)
             if fault and fault.kind == "died":
-                fault = judge(observation := observer.after_a_death())
-            if fault and fault.part != daemons.DASHBOARD:
+                fault = judge(observation := observer.after_a_death()) or fault
+            if fault and fault.part not in RESTARTED_ALONE:
                 return fault, observation
-            lacks_dashboard = (
-                bool(node.record.dashboard_arguments) and daemons.DASHBOARD not in observation.parts
-            )
-            if lacks_dashboard and not dashboard_is_due and now - dashboard_at > _DASHBOARD_APPEARS_WITHIN:
-                fault = Fault("died", daemons.DASHBOARD, "The dashboard ended as soon as it was started.")
             if fault:
-                decision = self._decide(node, fault, now - dashboard_at, observation)
-                node.kill_dashboard()
-                dashboard_at, dashboard_is_due = now + decision.delay, True
-            if dashboard_is_due and now >= dashboard_at:
-                with contextlib.suppress(OSError):
-                    node.start_dashboard(self._plan)
+                decision = self._decide(node, fault, asides.ran_for(fault.part, now), observation)
+                asides.restart_at(fault.part, now + decision.delay)
+            absent = [f"The {part} is being restarted." for part in asides.absent(node.record.parts)]
+            self._report_health(" ".join([*concerns(observation), *absent]))
+            if asides.start_due(now):
                 observer.expect_change()
-                dashboard_is_due = False
-            amiss = concerns(observation) + ["The dashboard is being restarted."] * (
-                lacks_dashboard or bool(fault)
-            )
-            self._report_health(" ".join(amiss))
             self._relay.show_new()
             self._pause(_TICK)
 
@@ -186,9 +176,7 @@ class Supervisor:
             delay=round(decision.delay, 2),
             evidence=dataclasses.asdict(observation) if observation else None,
         )
-        restart = Restart(
-            time.time(), "dashboard" if fault.part == daemons.DASHBOARD else "node", fault.reason
-        )
+        restart = Restart(time.time(), fault.part if fault.part in RESTARTED_ALONE else "node", fault.reason)
         record = self._slot.record
         self._slot.update(
             restart_count=record.restart_count + 1, restarts=(restart, *record.restarts)[:_RESTARTS_SHOWN]
@@ -207,6 +195,8 @@ class Supervisor:
         self.reporter.set("restarting", fault.reason)
         if node:
             self._end(node, fault.reason, gracefully=False)
+            if node.record.was_up and node.record.raylet:
+                self._verdicts.ask_about(node.record.raylet)
         if decision.action == "give-up":
             wrong_usage = fault.incurable is not None and fault.incurable.cause == BAD_OPTION.cause
             raise (UsageError if wrong_usage else RaykeeperError)(decision.reason)
@@ -244,6 +234,7 @@ class Supervisor:
             ):
                 gcs.delete(self.reporter.key)
         if node:
+            self._recording.last_look(_LAST_LOOK)
             self._end(node, "It was stopped.", gracefully=True)
 
     def _follow(self, node: Node) -> None:
@@ -265,6 +256,9 @@ class Supervisor:
         deadline = time.monotonic() + seconds
         while True:
             processes.reap()
+            for found in self._verdicts.ready():
+                reason = f"Why: {found['cause']} ({found['certainty']}). {found['summary']} {found['fix']}"
+                self._journal.note("verdict", reason, node=found["node"], finding=found)
             self._journal.write()
             self.reporter.tick()
             left = deadline - time.monotonic()

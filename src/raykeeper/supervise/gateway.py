@@ -1,0 +1,46 @@
+"""Puts `serve --live` on the dashboard's port, so that it remembers dead nodes and earlier runs."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+
+from raykeeper.host.ports import PortClaim, is_listened_on
+from raykeeper.raycompat.options import StartOptions, dashboard_endpoint
+
+GATEWAY = "dashboard gateway"
+
+
+@dataclass(frozen=True)
+class Gateway:
+    """A process of its own, like the dashboard: it outlives a supervisor, and is restarted alone."""
+
+    host: str
+    port: int
+    hidden_port: int  # Ray's own dashboard, on loopback.
+    cluster: str
+    archive: str
+
+    @property
+    def argv(self) -> tuple[str, ...]:
+        live = f"--live=http://127.0.0.1:{self.hidden_port}"
+        where = (f"--host={self.host}", f"--port={self.port}")
+        what = (f"--cluster={self.cluster}", f"--archive={self.archive}")
+        return (sys.executable, "-m", "raykeeper", "serve", live, *where, *what)
+
+    @property
+    def ray_options(self) -> tuple[str, ...]:
+        """These come after the user's, and so replace them."""
+        return ("--dashboard-host=127.0.0.1", f"--dashboard-port={self.hidden_port}")
+
+    def public_address(self, node_ip: str) -> str:
+        host = node_ip if self.host in ("0.0.0.0", "::") else self.host
+        return f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
+
+
+def plan_gateway(options: StartOptions, cluster: str, archive: str, claim: PortClaim) -> Gateway | None:
+    """None where Ray is to have no dashboard. If its port is taken, Ray is left to say so."""
+    endpoint = dashboard_endpoint(options)
+    if endpoint is None or is_listened_on(endpoint[1]):
+        return None
+    return Gateway(*endpoint, claim.ports[0], cluster, archive)
