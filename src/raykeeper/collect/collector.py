@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import platform
 import threading
@@ -19,11 +18,10 @@ from raykeeper.collect.chores import Chores
 from raykeeper.collect.discovery import (
     Discovery,
     Found,
-    Signature,
     signature_of,
 )
+from raykeeper.collect.followed import Followed
 from raykeeper.collect.notes import Notes
-from raykeeper.collect.polling import Poller
 from raykeeper.collect.recorder import Recorder
 from raykeeper.collect.sites import live_site
 from raykeeper.collect.transcribing import mark_exports_as_ours
@@ -31,9 +29,7 @@ from raykeeper.collect.tree import Descriptors, LogTree
 from raykeeper.collect.watching import Watcher
 from raykeeper.host.files import raise_open_file_limit
 from raykeeper.host.identity import host_facts
-from raykeeper.raycompat.dashboard import DASHBOARD_LOG
 from raykeeper.raycompat.layout import QUIET_MEANS_ENDED
-from raykeeper.raycompat.running import versions_of
 from raykeeper.version import VERSION
 
 _DIRECTORY_FLUSH, _BUCKET_FLUSH = 0.5, 4.0
@@ -43,7 +39,7 @@ _ALERT_TICK, _ALERT_FOR = 0.02, 0.5
 _DISCOVERY = 0.3
 _QUIET_AFTER_EXIT = 3.0
 _QUIET_AT_STOP = 0.5
-_LAST_LOOK = 3.0
+_STARTING = 3.0
 _MOST_OLD_AT_ONCE = 4
 _MOST_HELD = 24 << 20
 _MOST_DESCRIPTORS, _RESERVED_DESCRIPTORS = 65536, 128
@@ -80,34 +76,6 @@ class Progress:
     trouble: str | None = None
 
 
-@dataclass
-class _Followed:
-    recorder: Recorder
-    log_dir: Path
-    signature: Signature | None = None  # As of just before the last look, once it is ending.
-    was_running: bool = False
-    versions: tuple[tuple[str, str], ...] = ()
-    is_old: bool = False
-    poller: Poller | None = None
-    last_look: tuple[threading.Event, float] | None = None  # Its end, and how long to wait for that.
-
-    def has_looked(self, now: float) -> bool:
-        """Begin the last look at Ray's state, and say whether it is over."""
-        if self.poller is None:
-            return True
-        self.last_look = self.last_look or (self.poller.look(), now + _LAST_LOOK)
-        return self.last_look[0].is_set() or now >= self.last_look[1]
-
-    def end(self, reason: str, now: float, *, early: bool = False) -> None:
-        self.stop_polling()
-        self.recorder.end(reason, now, early=early)
-
-    def stop_polling(self) -> None:
-        if self.poller:
-            self.poller.close()
-            self.poller = None
-
-
 class Collector:
     """`describe`, `follow`, `notes`, `last_look` and `progress` are safe from any thread."""
 
@@ -125,7 +93,7 @@ class Collector:
         self._descriptors = Descriptors(0)
         self._host = {**host_facts(), "raykeeper_version": VERSION, "kernel": platform.release()}
         self._described: dict[str, str] = {}
-        self._followed: dict[Found, _Followed] = {}
+        self._followed: dict[Found, Followed] = {}
         self._queued: list[tuple[Found, Path]] = []
         self._denied: set[Path] = set()  # Sessions with files that we may not read.
         self._gaps: dict[str, int] = {}  # By run.
@@ -164,7 +132,7 @@ class Collector:
             return self._outcome()
         finally:
             for followed in self._followed.values():
-                followed.stop_polling()
+                followed.stop_watching()
                 followed.recorder.close()
             self._watcher.close()
 
@@ -227,7 +195,7 @@ class Collector:
             # A session that ended before we came is not this pod's or this Slurm job's.
             host = {"host": self._host.get("host", "")} if followed.is_old else self._host
             recorder.facts = {**host, **dict(followed.versions), **self._described}
-            self._poll_if_head(followed)
+            followed.watch(now, self._settings.environ, self._say)
             held = sum(other.recorder.held for other in self._followed.values())
             recorder.step(now, may_flush=held < _MOST_HELD)
             self._gaps[recorder.run.run] = recorder.gaps
@@ -238,16 +206,7 @@ class Collector:
                 signature = None if recorder.pruned else followed.signature
                 self._discovery.rest(found, recorder.harvest.tree.hints, signature, now)
 
-    def _poll_if_head(self, followed: _Followed) -> None:
-        recorder, harvest = followed.recorder, followed.recorder.harvest
-        if followed.poller is None and not recorder.ending and DASHBOARD_LOG in harvest.tree.files:
-            environ = self._settings.environ
-            with contextlib.suppress(RuntimeError):  # The host is out of threads, for now.
-                followed.poller = Poller(
-                    harvest.tree, recorder.notes, harvest.transcriber, environ, self._say
-                )
-
-    def _mention_denials(self, followed: _Followed) -> None:
+    def _mention_denials(self, followed: Followed) -> None:
         session, denied = followed.log_dir.parent, followed.recorder.harvest.denied
         if not denied:
             self._denied.discard(session)
@@ -268,7 +227,11 @@ class Collector:
 
     def _discover(self, now: float, *, thorough: bool = False) -> None:
         self._discovered_at = now
-        awake = self._discovery.awake(now, thorough=thorough)
+        # Files appear as a node starts, and its first worker may not live long.
+        starting = 0 <= now - self._renamed_at < _STARTING and not all(
+            map(self._discovery.has_raylet, self._followed)
+        )
+        awake = self._discovery.awake(now, thorough=thorough, starting=starting)
         for found, followed in self._followed.items():
             if not followed.recorder.ending and (found not in awake or self._has_ended(found, now)):
                 followed.signature = signature_of(followed.log_dir)
@@ -278,10 +241,7 @@ class Collector:
     def _has_ended(self, found: Found, now: float) -> bool:
         followed = self._followed[found]
         if daemons := self._discovery.daemons_in(found):
-            followed.was_running = True
-            followed.versions = followed.versions or tuple(versions_of(daemons[0]).items())
-            raylets = [daemon.pid for daemon in daemons if daemon.program == "raylet"]
-            followed.recorder.roster.see_raylets(self._host.get("host", ""), raylets)
+            followed.see(daemons, self._host.get("host", ""))
             return False
         # From a sidecar or another host Ray's processes are invisible, and only a long silence tells.
         quiet = now - followed.recorder.harvest.changed_at
@@ -311,8 +271,8 @@ class Collector:
         run = RunKey(self._settings.cluster, cluster_name_from(log_dir.parent.name))
         writer = Writer(self._store, run, live_site(tree, self._host.get("host", "")))
         recorder = Recorder(self._store, writer, tree, self._chores, interval=self._interval, now=now)
-        self._followed[found] = followed = _Followed(recorder, log_dir)
+        self._followed[found] = followed = Followed(recorder, log_dir)
         if self._has_ended(found, now):
             followed.is_old, followed.signature = True, signature_of(log_dir)
             recorder.end(ENDED, now)
-        self._poll_if_head(followed)
+        followed.watch(now, self._settings.environ, self._say)

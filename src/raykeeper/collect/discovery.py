@@ -109,9 +109,12 @@ class Discovery:
     def daemons_in(self, found: Found) -> list[Daemon]:
         return self._daemons.get(found, [])
 
-    def awake(self, now: float, *, thorough: bool = False) -> dict[Found, Path]:
+    def has_raylet(self, found: Found) -> bool:
+        return any(daemon.program == "raylet" for daemon in self.daemons_in(found))
+
+    def awake(self, now: float, *, thorough: bool = False, starting: bool = False) -> dict[Found, Path]:
         """The log directories that may have something new, newest first."""
-        if thorough or not 0 <= now - self._scanned_at < _PROCESS_SCAN:
+        if thorough or starting or not 0 <= now - self._scanned_at < _PROCESS_SCAN:
             self._scanned_at = now
             self._scan_processes()
         present = {}

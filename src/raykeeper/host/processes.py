@@ -198,3 +198,8 @@ def _prctl(option: int, value: int) -> None:
     if ctypes.CDLL(None, use_errno=True).prctl(option, *arguments) != 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code), "prctl")
+
+
+def start_time(process: Process) -> float:
+    """In seconds since the epoch."""
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + process.started / os.sysconf("SC_CLK_TCK")

@@ -1,0 +1,142 @@
+"""Memory, disks and the kernel's OOM killer, as far as an ordinary user may see them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+_NO_LIMIT = 1 << 60
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+def _number(path: Path, key: str = "") -> int | None:
+    with contextlib.suppress(OSError):
+        if match := re.search(rf"^{key}\s*(\d+)", path.read_text(), re.MULTILINE):
+            return int(match[1])
+    return None
+
+
+@dataclass(frozen=True)
+class MemoryGroup:
+    """A process's memory cgroup, in version 1 or 2."""
+
+    path: Path
+    top: Path
+    version: int
+
+    def oom_kills(self) -> int | None:
+        return _number(
+            self.path / ("memory.events" if self.version == 2 else "memory.oom_control"), "oom_kill "
+        )
+
+    def used(self) -> int | None:
+        return _number(self.path / ("memory.current" if self.version == 2 else "memory.usage_in_bytes"))
+
+    def limit(self) -> int | None:
+        """The tightest on the way up: Slurm and Kubernetes set theirs on an ancestor."""
+        name = "memory.max" if self.version == 2 else "memory.limit_in_bytes"
+        folders = [folder for folder in (self.path, *self.path.parents) if folder.is_relative_to(self.top)]
+        return min((n for folder in folders if (n := _number(folder / name)) and n < _NO_LIMIT), default=None)
+
+
+def find_memory_group(membership: str, mounts: str) -> MemoryGroup | None:
+    """From the texts of /proc/PID/cgroup and /proc/self/mountinfo."""
+    rows = [line.split(":", 2) for line in membership.splitlines() if line.count(":") >= 2]
+    groups = {name: path for _, names, path in rows for name in names.split(",")}
+    version, group = (1, groups["memory"]) if "memory" in groups else (2, groups.get(""))
+    for line in mounts.splitlines() if group else ():
+        mount, _, source = (part.split() for part in line.partition(" - "))
+        wanted = (
+            source[:1] == ["cgroup2"]
+            if version == 2
+            else source[:1] == ["cgroup"] and "memory" in source[-1].split(",")
+        )
+        if wanted and group and Path(group).is_relative_to(mount[3]):
+            return MemoryGroup(Path(mount[4], Path(group).relative_to(mount[3])), Path(mount[4]), version)
+    return None
+
+
+def cgroups_of(pid: int) -> str:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cgroup", "rb", buffering=0) as file:
+        return os.fsdecode(file.read(8192))
+    return ""
+
+
+def memory_group(membership: str) -> MemoryGroup | None:
+    try:
+        return find_memory_group(membership, Path("/proc/self/mountinfo").read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def host_oom_kills() -> int | None:
+    return _number(Path("/proc/vmstat"), "oom_kill ")
+
+
+def host_memory() -> tuple[int, int] | None:
+    """Bytes in use, and in all."""
+    total, available = (_number(Path("/proc/meminfo"), key) for key in ("MemTotal:", "MemAvailable:"))
+    return None if total is None or available is None else ((total - available) << 10, total << 10)
+
+
+def resident_bytes(pid: int) -> int | None:
+    try:
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as statm:
+            return int(statm.read(200).split()[1]) * _PAGE or None
+    except (OSError, IndexError):
+        return None
+
+
+def threads_of(pid: int) -> int:
+    return _number(Path(f"/proc/{pid}/status"), "Threads:") or 0
+
+
+def open_files_of(pid: int) -> tuple[int, int] | None:
+    """How many, and the limit."""
+    limit = _number(Path(f"/proc/{pid}/limits"), "Max open files")
+    with contextlib.suppress(OSError):
+        return (len(os.listdir(f"/proc/{pid}/fd")), limit) if limit else None
+    return None
+
+
+def free_bytes(path: str | Path) -> int | None:
+    with contextlib.suppress(OSError):
+        status = os.statvfs(path)
+        return status.f_bavail * status.f_frsize
+    return None
+
+
+class KernelLog:
+    """The kernel's lines about OOM kills, from now on. Most systems let only root read them."""
+
+    def __init__(self) -> None:
+        self._descriptor: int | None = None
+        with contextlib.suppress(OSError):
+            self._descriptor = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+            os.lseek(self._descriptor, 0, os.SEEK_END)
+
+    @property
+    def is_readable(self) -> bool:
+        return self._descriptor is not None
+
+    def new_kills(self) -> dict[int, str]:
+        """By pid, as the host numbers them."""
+        kills = {}
+        for _ in range(100_000 if self._descriptor is not None else 0):
+            try:
+                text = os.read(self._descriptor or 0, 8192).decode(errors="replace").partition(";")[2]
+            except BrokenPipeError:
+                continue  # Some lines were overwritten.
+            except OSError:
+                break
+            if match := re.search(r"Killed process (\d+)", text):
+                kills[int(match[1])] = text.partition("\n")[0]
+        return kills
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
