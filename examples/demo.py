@@ -41,6 +41,8 @@ def main(archive: str) -> None:
     raykeeper("ls", archive=archive)
     if "Segmentation fault" not in raykeeper("logs", worker[1][:12], archive=archive):
         sys.exit("\nThe demo failed: the crash is not in the worker's log.")
+    if "native-crash" not in raykeeper("why", archive=archive):
+        sys.exit("\nThe demo failed: `why` did not name the crash.")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from raykeeper.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from raykeeper.diagnose.model import Finding, Quote, Verdict
+    from raykeeper.diagnose.why import why, why_text
     from raykeeper.errors import DamageError, RaykeeperError, RefError, StoreError
     from raykeeper.history.archive import Archive, open_archive
     from raykeeper.history.exporting import Exported, export
@@ -21,10 +23,12 @@ __all__ = [
     "Archive",
     "DamageError",
     "Exported",
+    "Finding",
     "Gap",
     "LogFile",
     "Node",
     "Page",
+    "Quote",
     "RaykeeperError",
     "RefError",
     "Run",
@@ -32,14 +36,19 @@ __all__ = [
     "Selection",
     "StoreError",
     "TaskLog",
+    "Verdict",
     "__version__",
     "export",
     "follow",
     "open_archive",
+    "why",
+    "why_text",
 ]
 
 # Imported on first use, so that the command line starts quickly.
 _MODULES = {
+    "diagnose.model": ("Finding", "Quote", "Verdict"),
+    "diagnose.why": ("why", "why_text"),
     "errors": ("DamageError", "RaykeeperError", "RefError", "StoreError"),
     "history.archive": ("Archive", "open_archive"),
     "history.exporting": ("Exported", "export"),

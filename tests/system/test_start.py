@@ -84,8 +84,11 @@ def test_a_worker_comes_back_from_every_fault(network):
     metrics = machine.run("python", "-c", _GET, "http://127.0.0.1:9100/metrics").stdout
     assert 'raykeeper_restarts_total{cluster="c",role="worker"} 7.0' in metrics
     assert machine.run("python", "-c", _GET, "http://127.0.0.1:9100/readyz").stdout.startswith("ok")
-    wait_until(lambda: webhook.stdout.count("\n") == 14, what="every event at the webhook")
-    assert [json.loads(line)["event"] for line in webhook.stdout.splitlines()] == ["death", "restarted"] * 7
+    wait_until(lambda: webhook.stdout.count("\n") == 21, what="every event at the webhook")
+    posted = [json.loads(line) for line in webhook.stdout.splitlines()]
+    assert [event["event"] for event in posted if event["event"] != "verdict"] == ["death", "restarted"] * 7
+    causes = [event["finding"]["cause"] for event in posted if event["event"] == "verdict"]
+    assert causes == ["raylet-died"] * 2 + ["agent-failure"] * 4 + ["heartbeat-lag"]
     overview = json.loads(head_machine.run("raykeeper", "status", "--json").stdout)
     assert (overview["head"], [node["host"] for node in overview["nodes"]]) == ("head", ["head", "worker"])
     assert head.status()["restart_count"] == 0

@@ -22,6 +22,7 @@ COMMANDS = {
     "stop": "stop",
     "ls": "ls",
     "logs": "logs",
+    "why": "why",
     "export": "export",
     "serve": "serve",
     "import": "import_",

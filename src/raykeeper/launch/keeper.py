@@ -61,6 +61,7 @@ class Keeper:
         self._recording = Recording(plan, workspace, say)
         self._logs: dict[Stream, LogFile] = {}
         self._relays: list[Relay] = []
+        self._failed = False
 
     def run(self) -> int:
         """Return the status for the front to exit with, which is negative for a signal."""
@@ -101,6 +102,7 @@ class Keeper:
                 self._pass_on(notice)
             _drain(self._wakeup)
         self._recording.describe(**describe_exit(status))
+        self._failed = status not in (0, -signal.SIGINT, -signal.SIGPIPE, 128 + signal.SIGINT)
         processes.terminate(processes.wait_for_exit(_outside_our_session(), _LINGER_SECONDS), _GRACE_SECONDS)
         return status
 
@@ -126,7 +128,7 @@ class Keeper:
             relay.finish()
         if lost := sum(log.lost for log in self._logs.values()):
             self._recording.describe(output_bytes_lost=str(lost))
-        farewell = self._recording.finish(self._interrupted)
+        farewell = self._recording.finish(self._interrupted, failed=self._failed)
         for relay in self._relays:
             while not relay.wait_until_delivered(0.1):
                 if self._inbox.front_is_gone or any(n.signum in PASSED_ON for n in self._inbox.receive(0)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import threading
@@ -27,6 +28,7 @@ class Recording:
         self._workspace = workspace
         self._say = say
         store = open_store(plan.archive)
+        self._store = store
         self._archive = None if store.is_default else store.location
         settings = Settings(
             cluster=plan.cluster,
@@ -52,7 +54,7 @@ class Recording:
         """Note Ray's state while there is still a Ray to ask."""
         self._collector.last_look(_LAST_LOOK_SECONDS)
 
-    def finish(self, interrupted: Callable[[], bool]) -> str | None:
+    def finish(self, interrupted: Callable[[], bool], *, failed: bool = False) -> str | None:
         """Drain, remove the workspace, and return what to tell the user. Nothing may still write there.
 
         `interrupted` says whether the user has pressed Ctrl-C since it was last asked.
@@ -69,7 +71,22 @@ class Recording:
         self._workspace.remove(keep_logs_of=unsaved)
         if unsaved:
             return how_to_import(self._workspace.root, self._workspace.temp_dir, self._cluster, self._archive)
+        if runs and failed:
+            self._say_why(max(runs))
         return how_to_read(max(runs), self._archive) if runs else None
+
+    def _say_why(self, run: str) -> None:
+        from raykeeper.diagnose.telling import as_text
+        from raykeeper.diagnose.why import why
+        from raykeeper.history.archive import Archive
+
+        # The command's status must reach the user, whatever becomes of this.
+        with contextlib.suppress(Exception):
+            findings = why(Archive(self._store).find(f"{self._cluster}/{run}")).findings
+            # That the command exited with an error of its own is no news.
+            if findings and (findings[0].cause, findings[0].certainty) != ("user-exception", "possible"):
+                options = f" --archive {shlex.quote(self._archive)}" if self._archive else ""
+                self._say(f"Why it failed:\n{as_text(findings[:1], options=options)}")
 
     def _collect(self) -> None:
         try:

@@ -1,0 +1,91 @@
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+from typing import TYPE_CHECKING, BinaryIO
+
+import click
+
+from raykeeper.cli.options import archive_option, json_option, within_option
+from raykeeper.cli.reports import note_gaps, print_json
+from raykeeper.cli.terminal import plain, say
+from raykeeper.errors import RaykeeperError
+
+if TYPE_CHECKING:
+    from raykeeper.diagnose.model import Verdict
+
+_MOST_BYTES = 64 << 20
+
+
+@click.command("why", short_help="Say why it died, with the evidence.")
+@click.argument("ref", default="last", metavar="[REF | FILE | -]")
+@within_option
+@archive_option
+@json_option
+def command(ref: str, within: str | None, archive: str | None, as_json: bool) -> None:
+    """Say what died first, why, what fell with it, and what to do.
+
+    Give a REF as for `logs`, or error text in a file or on standard input: a traceback, a Slurm output
+    file, or the output of `kubectl describe`. Text needs no archive.
+
+    \b
+    Examples:
+      raykeeper why
+      raykeeper why slurm-4242.out
+      kubectl describe pod ray-head | raykeeper why -
+    """
+    from raykeeper.diagnose import telling
+    from raykeeper.diagnose.why import why
+    from raykeeper.history.archive import open_archive
+
+    is_text = ref == "-" or (ref != "last" and os.path.exists(ref) and not os.path.isdir(ref))
+    verdict = _of_text(ref, archive) if is_text else why(open_archive(archive).find(ref, within))
+    if as_json:
+        print_json(telling.as_json(verdict))
+        return
+    if verdict.findings:
+        named = archive and archive != os.environ.get("RAYKEEPER_ARCHIVE")
+        options = f" --archive {shlex.quote(archive or '')}" if named else ""
+        text = telling.as_text(
+            verdict.findings, width=min(120, shutil.get_terminal_size((110, 0)).columns), options=options
+        )
+    elif is_text:
+        text = "No findings: no rule knows this text. That does not make it healthy."
+    else:
+        text = (
+            f"No findings: nothing is recorded as having failed in {verdict.run if ref == 'last' else ref}."
+        )
+    sys.stdout.buffer.write(plain(text).encode(sys.stdout.encoding, "backslashreplace") + b"\n")
+    sys.stdout.flush()
+    note_gaps(verdict.gaps)
+
+
+def _of_text(path: str, location: str | None) -> Verdict:
+    from raykeeper.diagnose.why import why_text
+    from raykeeper.history.archive import open_archive
+
+    if path == "-" and sys.stdin.isatty():
+        say("Paste the text, then press Ctrl-D.")
+    with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+        data = _end_of(file)
+    source = "stdin" if path == "-" else path
+    try:
+        return why_text(data, source, open_archive(location) if _may_hold_ids(data) else None)
+    except RaykeeperError as error:
+        say(f"{error} Going by the text alone.")
+        return why_text(data, source)
+
+
+def _may_hold_ids(data: bytes) -> bool:
+    letters = data.replace(b"\0", b"").lower()
+    return b"id" in letters or b"raysubmit" in letters
+
+
+def _end_of(file: BinaryIO) -> bytes:
+    data = b""
+    while chunk := file.read(_MOST_BYTES):
+        data = (data + chunk)[-_MOST_BYTES:]
+    return data

@@ -1,0 +1,1 @@
+"""Why it died: evidence in, findings out. Deterministic and offline."""

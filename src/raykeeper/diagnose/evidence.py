@@ -1,0 +1,102 @@
+"""All that the rules may know of a run, as frozen records."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from raykeeper.diagnose.model import Quote
+from raykeeper.diagnose.passage import Passage
+from raykeeper.history.witnessed import Exit
+
+JobOutcome = Literal["failed", "succeeded", "running", "cut off", "unknown"]
+NOTHING = Passage("", ())
+
+
+@dataclass(frozen=True)
+class Said:
+    """One thing that Ray or the supervisor stated."""
+
+    text: str
+    quote: Quote
+    time: float | None = None
+    kind: str = ""
+    part: str = ""
+
+
+@dataclass(frozen=True)
+class NodeEvidence:
+    id: str
+    name: str  # For people.
+    is_head: bool = False
+    recorded: bool = True
+    silent: bool = False  # Its collector stopped without a seal.
+    last_write: float = 0.0
+    gcs_verdict: Said | None = None  # Why the GCS took it for dead.
+    raylet_log: Passage = NOTHING  # The warnings and errors at its end.
+    raylet_stderr: Passage = NOTHING
+    agent_log: Passage = NOTHING
+    gcs_log: Passage = NOTHING
+    gcs_last_write: float | None = None
+    exits: Sequence[Exit] = ()  # Of its daemons.
+    journal: Sequence[Said] = ()
+
+
+@dataclass(frozen=True)
+class WorkerEvidence:
+    """A worker whose death Ray held to be a failure."""
+
+    id: str
+    node: str | None
+    pid: int | None
+    job: str | None
+    name: str  # Of its task or actor, if known.
+    report: Said
+    stderr: Passage = NOTHING
+    exit: Exit | None = None
+    kills_nearby: int = 1  # SIGKILLs on its host at about that time, its own included.
+
+
+@dataclass(frozen=True)
+class TaskFailure:
+    """Failed tasks that have one name and one error."""
+
+    name: str
+    error_type: str
+    error: Passage
+    count: int
+    time: float | None
+    job: str | None
+    node: str | None
+    workers: tuple[str, ...]
+    example: str
+    retried: bool  # Each of them succeeded later.
+
+
+@dataclass(frozen=True)
+class JobEvidence:
+    name: str
+    ref: str
+    id: str | None
+    outcome: JobOutcome
+    start: float | None = None
+    end: float | None = None
+    message: Passage = NOTHING
+    output: Passage = NOTHING  # The end of it.
+    node: str | None = None
+    exit_status: int | None = None
+    exit: Exit | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    run: str
+    nodes: Sequence[NodeEvidence] = ()
+    workers: Sequence[WorkerEvidence] = ()
+    tasks: Sequence[TaskFailure] = ()
+    jobs: Sequence[JobEvidence] = ()
+    memory_kills: Sequence[tuple[str | None, Said]] = ()  # Ray's memory monitor, by node.
+    scheduling: Sequence[Said] = ()  # Ray's complaints that something cannot be placed.
+    failed_starts: Sequence[Passage] = ()
+    facts: Mapping[str, str] = field(default_factory=dict)

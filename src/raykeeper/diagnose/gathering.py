@@ -1,0 +1,384 @@
+"""Reads a run's evidence from the archive. All of diagnosis's I/O is here and in excerpts.py."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import shlex
+import signal
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from raykeeper.archive.records import IMPORTED
+from raykeeper.diagnose import excerpts
+from raykeeper.diagnose.evidence import (
+    NOTHING,
+    Evidence,
+    JobEvidence,
+    JobOutcome,
+    NodeEvidence,
+    Said,
+    TaskFailure,
+    WorkerEvidence,
+)
+from raykeeper.diagnose.model import Quote
+from raykeeper.diagnose.passage import Passage, shorten
+from raykeeper.history.endings import RUN_ENDED
+from raykeeper.history.logdir import LogDirectory
+from raykeeper.history.logfile import LogFile
+from raykeeper.history.model import Gap, Node
+from raykeeper.history.overview import Place
+from raykeeper.history.runview import RunView
+from raykeeper.history.state import RunState
+from raykeeper.history.witnessed import DRIVER, WORKER, Exit, witnessed
+from raykeeper.raycompat import failures
+from raykeeper.raycompat.daemons import GCS, RAYLET
+from raykeeper.raycompat.layout import COMMAND_ERR, EVENTS_LOG, RAY_START_LOG, parse_log_name
+from raykeeper.raycompat.state import Row, complete
+from raykeeper.raycompat.tasks import Task
+
+MOST_WORKERS, MOST_JOBS, MOST_TASK_GROUPS = 200, 50, 50
+_DAEMON_TAIL, _GCS_TAIL, _OUTPUT_TAIL = 256 << 10, 16 << 20, 256 << 10
+_NEARBY = 15.0
+_OUTCOMES: dict[str, JobOutcome] = {"FAILED": "failed", "SUCCEEDED": "succeeded", "STOPPED": "succeeded"}
+_MARKER = re.compile(rb"^:(?:task|actor)_name:", re.MULTILINE)
+
+
+class Gatherer:
+    def __init__(self, view: RunView, wanted: Callable[[Place], bool] | None = None) -> None:
+        """`wanted` narrows it to some of the run's directories."""
+        self.gaps: list[Gap] = []
+        self._view = view
+        self._state = RunState(view, wanted) if wanted else view.state()
+        self._directories = view.open(list(filter(wanted, view.places)))
+        self._exits = {one.name: witnessed(one) for one in self._directories}
+        self._directory_of = {node["id"]: one for one in self._directories for node in one.nodes}
+        self._events = self._state.events()
+        self._elsewhere = {node.id for node in view.nodes(view.places)} - self._directory_of.keys()
+        self.gaps += [gap for one in self._directories for gap in one.gaps()]
+        self.gaps += [Gap("damage", text) for one in self._directories for text in one.reader.damage]
+
+    def gather(self) -> Evidence:
+        run = self._view.describe()
+        tasks = self._failed_tasks()
+        return Evidence(
+            run=run.id,
+            nodes=list(self._nodes()),
+            workers=self._workers(tasks),
+            tasks=self._task_failures(tasks),
+            jobs=self._jobs(),
+            memory_kills=[(e["node_id"], self._said(e)) for e in self._events if failures.is_memory_kill(e)][
+                :MOST_WORKERS
+            ],
+            scheduling=self._scheduling(),
+            failed_starts=list(self._failed_starts()),
+            facts=run.facts,
+        )
+
+    def _said(self, event: Row) -> Said:
+        text = event["message"].replace("\\n", "\n")
+        name = f"events/event_{event.get('source_type')}.log"
+        log = _named(self._directory_of.get(event["node_id"]), name)
+        found = excerpts.lines_with(
+            log, re.compile(re.escape(str(event.get("event_id")).encode())), _DAEMON_TAIL, 1
+        )
+        line = found.lines[0].number if found else None
+        quote = Quote(log.id if log else name, line, shorten(failures.without_boilerplate(text)))
+        return Said(text, quote, event["timestamp"])
+
+    def _limit(self, what: str, count: int, most: int) -> None:
+        if count > most:
+            self.gaps.append(Gap("limit", f"Of {count} {what}, only {most} were examined."))
+
+    def _nodes(self) -> Iterator[NodeEvidence]:
+        verdicts = self._gcs_verdicts()
+        for directory in self._directories:
+            journal = _journal(directory)
+            nodes = self._view.nodes([directory.place])
+            for node in nodes:
+                yield self._node(
+                    directory, node, verdicts.pop(node.id, None), journal, is_last=node is nodes[-1]
+                )
+        for node_id, verdict in verdicts.items():
+            if node_id in self._elsewhere:
+                continue
+            self.gaps.append(Gap("unrecorded", "No collector recorded this node's logs.", node_id))
+            yield NodeEvidence(node_id, f"node {node_id[:12]}", recorded=False, gcs_verdict=verdict)
+
+    def _node(
+        self,
+        directory: LogDirectory,
+        node: Node,
+        verdict: Said | None,
+        journal: Sequence[tuple[str, Said]],
+        *,
+        is_last: bool,
+    ) -> NodeEvidence:
+        record = next((one for one in directory.nodes if one["id"] == node.id), {})
+        life = f".{record['life']}" if record.get("life") else ""
+        raylet, gcs = _named(directory, f"raylet{life}.out"), _named(directory, f"gcs_server{life}.out")
+        agent = _named(directory, f"dashboard_agent{life}.log")
+        seen = self._exits[directory.name]
+        if seen.sight is None:
+            self.gaps.append(
+                Gap(
+                    "unwitnessed",
+                    "No collector saw its processes, so how they exited is not known.",
+                    node.id,
+                )
+            )
+        # Among several nodes, a daemon belongs to the one whose raylet ended nearest to it.
+        raylets = [one for one in seen.exits if one.part == RAYLET]
+
+        def is_ours(exit: Exit) -> bool:
+            later = [one for one in raylets if one.time >= exit.time - 3]
+            owner = min(later, key=lambda one: abs(one.time - exit.time), default=None)
+            return str(owner.pid) == record.get("pid") if owner else is_last
+
+        daemons = [
+            one
+            for one in seen.exits
+            if one.part not in (WORKER, DRIVER) and (one.part != GCS or node.role == "head")
+        ]
+        return NodeEvidence(
+            id=node.id,
+            name=f"node {node.id[:12]} ({node.host or node.ip})",
+            is_head=node.role == "head",
+            silent=node.state == "silent",
+            last_write=max((log.modified for log in directory.logs if log.node == node.id), default=0.0),
+            gcs_verdict=verdict,
+            raylet_log=excerpts.lines_with(raylet, failures.NOTABLE_LINE, _DAEMON_TAIL, 60),
+            raylet_stderr=excerpts.tail(_named(directory, f"raylet{life}.err"), 8 << 10),
+            agent_log=excerpts.lines_with(agent, failures.NOTABLE_LINE, _DAEMON_TAIL, 40),
+            gcs_log=excerpts.lines_with(gcs, failures.NOTABLE_LINE, _DAEMON_TAIL, 60),
+            gcs_last_write=gcs.modified if gcs else None,
+            exits=[one for one in daemons if len(directory.nodes) == 1 or is_ours(one)],
+            journal=[said for about, said in journal if about == node.id],
+        )
+
+    def _gcs_verdicts(self) -> dict[str, Said]:
+        """The GCS's own log has the true reason, where its event says "heartbeats" of every death."""
+        verdicts = {}
+        for event in self._events:
+            if node := failures.removed_node(event):
+                verdicts[node] = self._said(event)
+        for directory in self._directories:
+            for log in (log for log in directory.logs if parse_log_name(log.name).kind == "gcs_server"):
+                found = excerpts.lines_with(log, failures.NODE_DEATH_LINE, _GCS_TAIL, 5000)
+                for index, line in enumerate(found.lines):
+                    if node := failures.node_in(line.text):
+                        verdicts[node] = Said(
+                            line.text, found.quote(index), verdicts[node].time if node in verdicts else None
+                        )
+        for row in self._state.rows("nodes").rows:
+            if failures.is_rays_verdict(row["state_message"]):
+                node, text = row["node_id"], row["state_message"]
+                said = verdicts.get(node) or Said(text, Quote("state/nodes", None, text))
+                verdicts[node] = replace(said, time=said.time or (row["end_time_ms"] or 0) / 1000 or None)
+        return verdicts
+
+    def _failed_tasks(self) -> list[Task]:
+        return [
+            task
+            for task in self._state.task_briefs()
+            if task.state == "FAILED" and task.error_type != RUN_ENDED
+        ]
+
+    def _task_failures(self, failed: Sequence[Task]) -> list[TaskFailure]:
+        groups: dict[tuple[object, ...], list[Task]] = defaultdict(list)
+        for task in reversed(failed):
+            groups[task.name, task.error_type, task.job_id].append(task)
+        finished = (
+            {task.task_id for task in self._state.task_briefs() if task.state == "FINISHED"}
+            if failed
+            else set()
+        )
+        self._limit("kinds of failed task", len(groups), MOST_TASK_GROUPS)
+        found = []
+        for tasks in list(groups.values())[:MOST_TASK_GROUPS]:
+            example = next((task for task in tasks if task.task_id not in finished), tasks[0])
+            row = next(row for row in self._state.get("tasks", example.task_id) if row["state"] == "FAILED")
+            if failures.is_intended(row["error_message"] or ""):
+                continue
+            found.append(
+                TaskFailure(
+                    name=row["name"] or row["task_id"][:16],
+                    error_type=row["error_type"] or "",
+                    error=Passage.of(
+                        "state/tasks", (row["error_message"] or "")[-_OUTPUT_TAIL:] + "\n", None
+                    ),
+                    count=len({task.task_id for task in tasks}),
+                    time=(row["end_time_ms"] or 0) / 1000 or None,
+                    job=row["job_id"],
+                    node=row["node_id"],
+                    workers=tuple(dict.fromkeys(task.worker_id for task in tasks if task.worker_id)),
+                    example=f"{example.task_id} --in {self._view.key.run}",
+                    retried=all(task.task_id in finished for task in tasks),
+                )
+            )
+        return found
+
+    def _workers(self, failed: Sequence[Task]) -> list[WorkerEvidence]:
+        reports = {worker: event for event in self._events if (worker := failures.dead_worker(event))}
+        names = {task.worker_id: task.name for task in failed if task.error_type in failures.WORKER_ERRORS}
+        rows = [
+            row
+            for row in self._state.rows("workers").rows
+            if row["worker_type"] != "DRIVER"
+            and (row["worker_id"] in reports or (failures.is_failure(row) and row["worker_id"] in names))
+            and not failures.is_intended(row["exit_detail"] or "")
+        ]
+        rows.sort(key=lambda row: row["end_time_ms"] or 0)
+        self._limit("dead workers", len(rows), MOST_WORKERS)
+        return [
+            self._worker(row, reports.get(row["worker_id"]), names.get(row["worker_id"]))
+            for row in rows[:MOST_WORKERS]
+        ]
+
+    def _worker(self, row: Row, event: Row | None, name: str | None) -> WorkerEvidence:
+        detail, ended = row["exit_detail"] or "", (row["end_time_ms"] or 0) / 1000 or None
+        report = (
+            self._said(event)
+            if event
+            else Said(
+                detail, Quote("state/workers", None, shorten(failures.without_boilerplate(detail))), ended
+            )
+        )
+        logs = self._view.logs_of_worker(row["worker_id"])
+        stderr = next((log for log in logs if log.name.endswith(".err")), None)
+        marker = excerpts.lines_with(stderr, _MARKER, _OUTPUT_TAIL, 1)
+        exit, nearby = self._exit_of(row["node_id"], row["pid"], report.time)
+        return WorkerEvidence(
+            id=row["worker_id"],
+            node=row["node_id"],
+            pid=row["pid"],
+            job=stderr.labels.get("job") if stderr else None,
+            name=name or (marker.lines[0].text.split(":", 2)[2][:100] if marker else ""),
+            report=report,
+            stderr=excerpts.tail(stderr),
+            exit=exit,
+            kills_nearby=nearby,
+        )
+
+    def _exit_of(self, node: str | None, pid: object, when: float | None) -> tuple[Exit | None, int]:
+        directory = self._directory_of.get(node or "")
+        exits = self._exits[directory.name].exits if directory else []
+        own = min(
+            (e for e in exits if str(e.pid) == str(pid)),
+            key=lambda e: abs(e.time - (when or e.time)),
+            default=None,
+        )
+        if own is None:
+            return None, 1
+        return own, len(
+            {e.pid for e in exits if e.status == -signal.SIGKILL and 0 <= own.time - e.time < _NEARBY}
+        )
+
+    def _jobs(self) -> list[JobEvidence]:
+        rows = self._state.rows("jobs").rows
+        outputs = [
+            log
+            for one in self._directories
+            for log in one.logs
+            if parse_log_name(log.name).kind == "driver-output"
+        ]
+        command = next((log for log in outputs if log.name == COMMAND_ERR), None)
+        facts = self._view.describe().facts
+        if not any(row["submission_id"] is None for row in rows) and facts.get("exit_status", "0") != "0":
+            # The command failed before, or without, becoming a Ray job.
+            status = {"status": "FAILED", "driver_exit_code": int(facts["exit_status"])}
+            rows = [complete("jobs", status), *rows]
+        failed = [row for row in rows if row["status"] == "FAILED"]
+        self._limit("failed jobs", len(failed), MOST_JOBS)
+        skipped = set(map(id, failed[MOST_JOBS:]))
+        by_submission = {log.labels.get("submission"): log for log in outputs}
+        return [
+            self._job(row, by_submission.get(row["submission_id"]) if row["submission_id"] else command)
+            for row in reversed(rows)
+            if id(row) not in skipped
+        ]
+
+    def _job(self, row: Row, output: LogFile | None) -> JobEvidence:
+        name, run = row["submission_id"] or row["job_id"], self._view.key.run
+        end = (row["end_time"] or 0) / 1000 or None
+        exit, _ = self._exit_of(row["driver_node_id"], (row["driver_info"] or {}).get("pid"), end)
+        outcome = _OUTCOMES.get(row["status"], "running")
+        if row["error_type"] == RUN_ENDED:
+            # Imported logs that just stop prove nothing.
+            seals = [place.newest.life.seal for place in self._view.places]
+            unknown = all(seal and (seal.early or seal.reason == IMPORTED) for seal in seals)
+            outcome = "unknown" if unknown else "cut off"
+        if row["submission_id"] is None and row["driver_exit_code"] is None and outcome != "running":
+            # Ray calls every driver that has gone a success.
+            seen = exit.status if exit else None
+            outcome = (
+                ("unknown" if outcome == "succeeded" else outcome)
+                if seen is None
+                else "failed"
+                if seen
+                else "succeeded"
+            )
+        wanted = outcome not in ("succeeded", "running")
+        return JobEvidence(
+            name=f"job {name}" if name else "the command",
+            ref=f"{shlex.quote(name)} --in {run}" if row["submission_id"] else run,
+            id=row["job_id"],
+            outcome=outcome,
+            start=(row["start_time"] or 0) / 1000 or None,
+            end=end,
+            message=Passage.of("state/jobs", failures.own_words(row["message"] or "") + "\n", None)
+            if wanted
+            else NOTHING,
+            output=excerpts.tail(output, _OUTPUT_TAIL) if wanted else NOTHING,
+            node=row["driver_node_id"],
+            exit_status=row["driver_exit_code"]
+            if row["driver_exit_code"] is not None
+            else (exit.status if exit else None),
+            exit=exit,
+        )
+
+    def _scheduling(self) -> list[Said]:
+        complaints = [
+            event
+            for event in self._events
+            if failures.UNPLACEABLE.search(event["message"].encode(errors="replace"))
+        ]
+        if complaints:
+            return [self._said(complaints[-1])]
+        for directory in self._directories:
+            for log in (log for log in directory.logs if log.name in failures.SCHEDULING_LOGS):
+                if found := excerpts.lines_with(log, failures.UNPLACEABLE, _DAEMON_TAIL, 1):
+                    return [Said(found.lines[0].text, found.quote(0))]
+        return []
+
+    def _failed_starts(self) -> Iterator[Passage]:
+        for directory in self._directories:
+            gave_up = any(said.kind == "gave-up" for _, said in _journal(directory))
+            if gave_up or directory.place.facts.get("ended") == "Ray did not start" or not directory.nodes:
+                daemons = [
+                    log for log in directory.logs if parse_log_name(log.name).kind in ("raylet", "gcs_server")
+                ]
+                found = [excerpts.lines_with(log, failures.NOTABLE_LINE, _DAEMON_TAIL, 25) for log in daemons]
+                yield from filter(None, [*found, excerpts.tail(_named(directory, RAY_START_LOG), 16 << 10)])
+
+
+def _named(directory: LogDirectory | None, name: str) -> LogFile | None:
+    return next((log for log in directory.logs if log.name == name), None) if directory else None
+
+
+def _journal(directory: LogDirectory) -> list[tuple[str, Said]]:
+    """The supervisor's entries, each with the node that it is about."""
+    entries = []
+    for log in (log for log in directory.logs if log.name.startswith(EVENTS_LOG.partition("{")[0])):
+        for line in excerpts.tail(log, 1 << 20).lines:
+            with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+                entry = json.loads(line.shown)
+                reason = str(entry["reason"]).partition(" Restarting ")[0]
+                kind, part = str(entry.get("kind") or entry["event"]), str(entry.get("part") or "")
+                said = Said(
+                    reason, Quote(log.id, line.number, shorten(reason)), float(entry["time"]), kind, part
+                )
+                entries.append((str(entry.get("node")), said))
+    return entries

@@ -1,0 +1,255 @@
+"""Joins findings into chains, so that each root cause stands once, with what fell with it. No I/O."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from raykeeper.diagnose.evidence import Evidence, JobEvidence, TaskFailure
+from raykeeper.diagnose.model import Finding
+from raykeeper.diagnose.node_deaths import CLOCK_SKEW, ORDINARY_ENDS, explain_node
+from raykeeper.diagnose.reading import findings_in
+from raykeeper.diagnose.work_failures import (
+    RAISED,
+    explain_job,
+    explain_memory_kill,
+    explain_scheduling,
+    explain_tasks,
+    explain_worker,
+)
+
+# What a driver reports when a node, or just a worker, has gone, whatever the reason.
+_SIGNS_OF_A_NODE = (
+    "node-lost",
+    "node-stopped",
+    "raylet-died",
+    "agent-failure",
+    "gcs-died",
+    "gcs-unreachable",
+)
+_SIGNS_OF_ANY_DEATH = ("worker-vanished", "owner-died", "object-lost", "job-supervisor-died")
+_SAME_ROOT = ({"user-exception", "actor-init-error"}, {"worker-killed", "worker-called-exit"})
+_OUTCOMES = {"fatal": 0, "unknown": 1, "recovered": 2}
+_CERTAINTIES = {"certain": 0, "likely": 1, "possible": 2}
+_MOMENTS = 5.0
+_MOST_CASUALTIES = 6
+
+
+def diagnose(evidence: Evidence) -> list[Finding]:
+    nodes = _under_the_head(evidence, [found for node in evidence.nodes if (found := explain_node(node))])
+    kills = [explain_memory_kill(node, said) for node, said in evidence.memory_kills]
+    deaths: list[Finding] = []
+    for worker in evidence.workers:
+        found = explain_worker(worker)
+        chosen = next(
+            (k for k, (_, said) in enumerate(evidence.memory_kills) if worker.id in said.text), None
+        )
+        fell = next((n for n, node in enumerate(nodes) if _fell_with(found, node)), None)
+        if chosen is not None:
+            kills[chosen] = _absorb(replace(kills[chosen], pid=found.pid), found)
+        elif fell is not None:
+            nodes[fell] = _absorb(nodes[fell], found)
+        else:
+            deaths.append(found)
+    findings = [*nodes, *kills, *deaths]
+    for failure in evidence.tasks:
+        _add_tasks(findings, failure, explain_tasks(failure))
+    findings += filter(None, map(explain_scheduling, evidence.scheduling[-1:]))
+    findings += [
+        replace(found, outcome="fatal") for text in evidence.failed_starts for found in findings_in(text)[:1]
+    ]
+    for job in evidence.jobs:
+        _add_job(findings, job)
+    kept = [_settle(found, evidence.jobs) for found in findings if _matters(found, evidence)]
+    return sorted(_grouped(kept), key=lambda found: (_OUTCOMES[found.outcome], found.time or math.inf))
+
+
+def _absorb(root: Finding, casualty: Finding, name: str | None = None) -> Finding:
+    return replace(
+        root,
+        casualties=(*root.casualties, name or casualty.subject, *casualty.casualties),
+        workers=(*root.workers, *casualty.workers),
+        jobs=(*root.jobs, *casualty.jobs),
+    )
+
+
+def _under_the_head(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
+    """Workers that lose a head which has died are its casualties."""
+    heads = {node.id for node in evidence.nodes if node.is_head}
+    roots = [found for found in findings if found.node in heads]
+    others = []
+    for found in (found for found in findings if found.node not in heads):
+        earlier = [n for n, root in enumerate(roots) if _not_after(root, found.time)]
+        if found.cause == "gcs-unreachable" and earlier:
+            roots[earlier[-1]] = _absorb(roots[earlier[-1]], found)
+        else:
+            others.append(found)
+    return roots + others
+
+
+def _not_after(found: Finding, time: float | None, slack: float = CLOCK_SKEW) -> bool:
+    return found.time is None or time is None or found.time <= time + slack
+
+
+def _fell_with(worker: Finding, node: Finding) -> bool:
+    """On one node there is one clock. A worker with a cause of its own keeps it."""
+    passive = worker.cause in ("worker-vanished", "worker-killed", "worker-called-exit")
+    reach = worker.node == node.node or node.cause == "gcs-died"
+    return (
+        passive and reach and _not_after(node, worker.time, 1.5 if worker.node == node.node else CLOCK_SKEW)
+    )
+
+
+def _add_tasks(findings: list[Finding], failure: TaskFailure, own: Finding | None) -> None:
+    name = f"task {failure.name}" if failure.count == 1 else f"{failure.count} tasks {failure.name}"
+    died_with_its_worker = failure.error_type != RAISED and failure.error_type != "RUNTIME_ENV_SETUP_FAILED"
+    for position, root in enumerate(findings):
+        same_worker = not set(root.workers).isdisjoint(failure.workers)
+        if own and own.cause == root.cause and (same_worker or root.cause == "ray-memory-monitor"):
+            findings[position] = _absorb(root, own, name)
+            return
+        is_node = root.node is not None and root.level == "node"
+        node_gone = is_node and root.node == failure.node and _not_after(root, failure.time, _MOMENTS)
+        if (
+            died_with_its_worker
+            and (same_worker or node_gone)
+            and (own is None or own.cause in _SIGNS_OF_ANY_DEATH)
+        ):
+            jobs = (*root.jobs, *filter(None, [failure.job]))
+            findings[position] = replace(root, casualties=(*root.casualties, name), jobs=jobs)
+            return
+    if own and own.cause in (*_SIGNS_OF_A_NODE, *_SIGNS_OF_ANY_DEATH):
+        # It only passed on the death of something that it was waiting for.
+        for position, root in enumerate(findings):
+            if _not_after(root, failure.time):
+                findings[position] = _absorb(root, own, name)
+                return
+    findings += filter(None, [own])
+
+
+def _add_job(findings: list[Finding], job: JobEvidence) -> None:
+    if job.outcome in ("succeeded", "running"):
+        return
+    own = explain_job(job)
+    during = [
+        position
+        for position, found in enumerate(findings)
+        if _not_after(found, job.end)
+        and (found.time is None or job.start is None or found.time >= job.start - CLOCK_SKEW)
+        and (found.level == "node" or not found.jobs or job.id is None or job.id in found.jobs)
+    ]
+    culprits = [position for position in during if _explains(findings[position], own, job)]
+    named = [
+        n
+        for n in culprits
+        if (node := findings[n].node) and findings[n].level == "node" and node in job.output.flat
+    ]
+    # Of retries that all failed the same way, the first is where it began.
+    culprits = named or [n for n in culprits if findings[n].outcome != "recovered"] or culprits
+    if culprits:
+        position = min(culprits, key=lambda n: findings[n].time or math.inf)
+        if own is None or own.cause in (*_SIGNS_OF_A_NODE, *_SIGNS_OF_ANY_DEATH):
+            position = named[0] if named else max(culprits, key=lambda n: findings[n].time or 0)
+        root = findings[position]
+        fatal = job.outcome != "unknown" or own is not None
+        jobs = (*root.jobs, *filter(None, [job.id]))
+        casualties = (*root.casualties, job.name) if fatal else root.casualties
+        findings[position] = replace(
+            root, outcome="fatal" if fatal else root.outcome, casualties=casualties, jobs=jobs
+        )
+    elif own:
+        findings.append(replace(own, outcome="fatal"))
+
+
+def _explains(found: Finding, own: Finding | None, job: JobEvidence) -> bool:
+    """Whether a finding accounts for what a job's own last words say."""
+    is_node = found.node is not None and found.level == "node" and found.cause != "ray-memory-monitor"
+    if own is None or (own.certainty == "possible" and own.cause == "user-exception"):
+        if is_node and found.cause in (*ORDINARY_ENDS, "node-lost"):
+            return (
+                job.outcome in ("cut off", "failed")
+                and job.node in (None, found.node)
+                and _ends_near(found, job)
+            )
+        return job.outcome == "failed" or is_node or found.cause == "unschedulable"
+    if own.cause == found.cause or any({own.cause, found.cause} <= causes for causes in _SAME_ROOT):
+        return True
+    if own.cause in _SIGNS_OF_A_NODE:
+        return is_node and (
+            found.cause not in ORDINARY_ENDS
+            or _not_after(found, job.end, 0)
+            or bool(found.node and found.node in job.output.flat)
+        )
+    if own.cause in _SIGNS_OF_ANY_DEATH:
+        harmless = (
+            found.cause in ORDINARY_ENDS and not found.casualties and not _not_after(found, job.end, -1)
+        )
+        return (
+            found.cause not in ("user-exception", "unschedulable")
+            and not harmless
+            and _not_after(found, job.end, _MOMENTS if found.node == job.node else CLOCK_SKEW)
+        )
+    # `ray.get` with a timeout, on a task that could never start.
+    return found.cause == "unschedulable" and "gettimeouterror" in job.output.flat
+
+
+def _ends_near(found: Finding, job: JobEvidence) -> bool:
+    return job.outcome == "cut off" or _not_after(found, job.end, 0)
+
+
+def _matters(found: Finding, evidence: Evidence) -> bool:
+    """Every cluster is stopped in the end, and a collector can be killed alone."""
+    node = next((node for node in evidence.nodes if node.id == found.node), None)
+    unconfirmed = found.cause == "node-lost" and node is not None and node.gcs_verdict is None
+    return (
+        bool(found.casualties)
+        or not (found.cause in ORDINARY_ENDS or unconfirmed)
+        or found.outcome == "fatal"
+    )
+
+
+def _settle(found: Finding, jobs: Sequence[JobEvidence]) -> Finding:
+    """A failure was recovered from if the jobs that it touched went on to another end."""
+    if found.outcome != "unknown":
+        return found
+    touched = [job for job in jobs if job.id in found.jobs] or [
+        job for job in jobs if found.time and (job.start or 0) <= found.time <= (job.end or math.inf)
+    ]
+    survived = touched and all(job.outcome in ("succeeded", "failed") for job in touched)
+    return replace(found, outcome="recovered") if survived else found
+
+
+def _grouped(findings: Iterable[Finding]) -> list[Finding]:
+    """Five hundred workers that died of one cause are one finding, told by the first."""
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for found in sorted(findings, key=lambda found: found.time or math.inf):
+        # Exceptions differ by what was raised where, which their first quote holds.
+        detail = found.summary.partition(":")[0] if found.cause in _SAME_ROOT[0] else ""
+        groups.setdefault((found.cause, detail), []).append(found)
+    return [_merged(group) for group in groups.values()]
+
+
+def _merged(group: Sequence[Finding]) -> Finding:
+    first = min(
+        group,
+        key=lambda found: (
+            _OUTCOMES[found.outcome] if len({f.jobs for f in group}) > 1 else 0,
+            _CERTAINTIES[found.certainty],
+        ),
+    )
+    tally = Counter(name for found in group for name in found.casualties)
+    names = [name if count == 1 else f"{name} ({count} times)" for name, count in tally.items()]
+    # Jobs come last in a chain and matter most, so cut from the middle.
+    if len(names) > _MOST_CASUALTIES:
+        names[_MOST_CASUALTIES - 2 : -1] = [f"{len(names) - _MOST_CASUALTIES + 1} more"]
+    return replace(
+        first,
+        count=sum(found.count for found in group),
+        outcome=min((found.outcome for found in group), key=_OUTCOMES.__getitem__),
+        casualties=tuple(names),
+        workers=tuple(dict.fromkeys(worker for found in group for worker in found.workers)),
+        jobs=tuple(dict.fromkeys(job for found in group for job in found.jobs)),
+        nodes=tuple(dict.fromkeys(found.node for found in group if found.node)),
+    )

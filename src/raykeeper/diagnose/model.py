@@ -1,0 +1,53 @@
+"""What `why` answers with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from raykeeper.history.model import Gap
+
+Certainty = Literal["certain", "likely", "possible"]
+# Whether a job failed of it, went on in spite of it, or nobody can tell.
+Outcome = Literal["fatal", "unknown", "recovered"]
+
+
+@dataclass(frozen=True)
+class Quote:
+    """`source` is NODE/FILE for a log. `line` is None for a record, and deep in a very large file."""
+
+    source: str
+    line: int | None
+    text: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    certainty: Certainty
+    subject: str
+    summary: str
+    evidence: tuple[Quote, ...]
+    fix: str
+    ruled_out: tuple[str, ...] = ()
+    to_settle: str | None = None  # What would make it certain.
+    casualties: tuple[str, ...] = ()  # What fell with it.
+    outcome: Outcome = "unknown"
+    count: int = 1
+    time: float | None = None
+    level: Literal["node", "work"] = "work"  # Whether it befell a whole node.
+    node: str | None = None
+    nodes: tuple[str, ...] = ()  # Each one that it befell, where there were several.
+    workers: tuple[str, ...] = ()
+    jobs: tuple[str, ...] = ()
+    pid: int | None = None
+    more: str | None = None  # The command that shows more.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Root cause first. `gaps` is what could not be seen, so no findings with gaps is not a clean bill."""
+
+    findings: tuple[Finding, ...]
+    gaps: tuple[Gap, ...] = ()
+    run: str | None = None

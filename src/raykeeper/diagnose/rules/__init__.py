@@ -1,0 +1,16 @@
+"""Every cause that `why` knows, one file an area. docs/causes.md is generated from these."""
+
+from raykeeper.diagnose.rules import head, host, job, memory, node, platform, user_code, worker
+from raykeeper.diagnose.signs import Cause
+
+AREAS: dict[str, tuple[Cause, ...]] = {
+    "User code": user_code.CAUSES,
+    "Worker process": worker.CAUSES,
+    "Memory and GPU": memory.CAUSES,
+    "Node": node.CAUSES,
+    "Head": head.CAUSES,
+    "Host": host.CAUSES,
+    "Job": job.CAUSES,
+    "Platform": platform.CAUSES,
+}
+CAUSES: dict[str, Cause] = {cause.id: cause for causes in AREAS.values() for cause in causes}

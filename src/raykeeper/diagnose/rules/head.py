@@ -1,0 +1,153 @@
+from __future__ import annotations
+
+from raykeeper.diagnose.signs import Cause, Depth, Sign
+
+GCS_GONE = r"failed to connect to gcs within \d{1,5} seconds|gcs (?:is not|has been un)available for"
+
+CAUSES = (
+    Cause(
+        "gcs-died",
+        "The head's GCS died, and with it the cluster.",
+        "Read the end of gcs_server.out on the head, and `dmesg -T` for an OOM kill. "
+        "`raykeeper start --head --state-dir DIR` restarts it with its state.",
+        Depth.PROCESS - 4,
+        [
+            Sign(r"gcs_server \[exit code=-?\d{1,3}\]", beats=("native-crash",)),
+            Sign(r"\(gcs_server\) [\w.]{1,60}:\d{1,5}:.{0,200}?check failed", beats=("native-crash",)),
+            Sign(GCS_GONE, "possible", "The GCS stopped answering. Most often it has died."),
+            Sign(
+                "gcs may have been killed|gcs (?:server )?(?:has died|is dead|crashed)|failed to start gcs",
+                "possible",
+            ),
+        ],
+        to_settle="The head's gcs_server.out. If it goes on past this time, the network was at fault instead.",
+    ),
+    Cause(
+        "gcs-unreachable",
+        "The head's GCS cannot be reached.",
+        "Check that the head is running, that the address is right, and that a firewall, network policy or "
+        "proxy lets this machine reach its port.",
+        Depth.PROCESS + 3,
+        [
+            Sign(
+                r"(?:failed|unable) to connect to (?:the )?gcs (?:\(ray head\) )?at (?:address )?(?P<address>[\w.:-]{1,260}?:\d{2,5})",
+                says="The GCS at {address} cannot be reached.",
+            ),
+            Sign(
+                "(?:failed|unable) to connect to (?:the )?gcs|timed out while waiting for gcs to become available"
+            ),
+            Sign("failed to get cluster id from gcs|failed to connect to ray cluster at|gcs is unavailable"),
+            Sign(
+                "ray client connection timeout|could not find any running ray instance",
+                "possible",
+                depth=Depth.SYMPTOM,
+            ),
+            Sign(
+                "failed to connect to ray at address|gcs health check failed", "possible", depth=Depth.SYMPTOM
+            ),
+        ],
+        to_settle="`ray health-check --address HOST:PORT`, from this machine and from the head.",
+    ),
+    Cause(
+        "stale-cluster-address",
+        "Ray took the address of a cluster that no longer exists from its ray_current_cluster file.",
+        "Remove `ray_current_cluster` from Ray's temp dir, or use `raykeeper run`, which never reads it.",
+        Depth.RESOURCE + 2,
+        [
+            Sign(
+                "failed to connect to the default ray cluster address|previous ray instance that has since crashed"
+            ),
+            Sign(
+                r"(?<!ray_address)(?<!address\.\.\.)connecting to existing ray cluster at address.{0,600}?"
+                r"(?:failed|unable) to connect to (?:the )?gcs (?:\(ray head\) )?at",
+                "possible",
+                depth=Depth.PROCESS + 4,
+            ),
+        ],
+        to_settle="See whether `ray_current_cluster` holds that address while no Ray is running.",
+    ),
+    Cause(
+        "leftover-cluster",
+        "An earlier Ray cluster is still running on this host, and is in the way.",
+        "Stop that cluster, or use `raykeeper run`, which starts a private one beside it.",
+        Depth.RESOURCE + 2,
+        [
+            Sign(r"ray is trying to start at .{1,80}?but is already running at"),
+            Sign(r"when connecting to an existing cluster, .{1,60}? must not be provided"),
+            Sign("found multiple active ray instances", "possible", depth=Depth.WARNING),
+        ],
+    ),
+    Cause(
+        "session-name-mismatch",
+        "A new head found another session's name where it keeps its state. Usually another head has its port.",
+        "Stop the other head or choose another `--port`. With Redis, give each cluster its own "
+        "`RAY_external_storage_namespace`.",
+        Depth.RESOURCE + 3,
+        [Sign(r"session name .{0,100}?does not match persisted value")],
+    ),
+    Cause(
+        "wrong-cluster-id",
+        "The head restarted as a new cluster, and refuses clients of the old one. The token is not at fault.",
+        "Restart the client or node. To keep the cluster across restarts, use `raykeeper start --state-dir`.",
+        Depth.RESOURCE - 2,
+        [
+            Sign(
+                "wrongclusterid|wrong cluster id|accessing gcs after it has restarted|mismatched cluster ?id"
+            ),
+            Sign("gcs returned an authentication error. this may happen when gcs is not backed by a db"),
+        ],
+    ),
+    Cause(
+        "redis-connection",
+        "Ray cannot reach, or has lost, its Redis.",
+        "Check `RAY_REDIS_ADDRESS`, TLS settings and the network from the head. Ray needs the primary. "
+        "The GCS never reconnects, so restart the head afterwards; `raykeeper start` does that.",
+        Depth.RESOURCE + 4,
+        [
+            Sign("failed to setup encrypted redis|could not establish connection to redis"),
+            Sign(r"(?:failed|unable) to connect to redis|redis\.exceptions\.(?:connection|timeout)error"),
+            Sign(
+                r"failed to (?:get response|resolve dns).{0,200}?redis|redis.{0,60}?connection (?:lost|refused|closed)"
+            ),
+            Sign(
+                r"readonly you can't write against|failed to connect to redis due to|redis is not (?:available|leader)"
+            ),
+            Sign(
+                r"redis_(?:context|client|async_context|store_client)\.cc.{0,8}?(?:check failed|didn't get reply|an unexp)"
+            ),
+            Sign(r"redis (?:request|command) \[.{0,200}?failed|failed to get redis (?:reply|info)"),
+        ],
+    ),
+    Cause(
+        "redis-auth",
+        "Redis refused Ray's user name, password or command.",
+        "Give the head the right `--redis-username` and `--redis-password`, and allow that user every command.",
+        Depth.RESOURCE + 1,
+        [
+            Sign("wrongpass|noauth authentication|noauth hello|noperm (?:this user|user|no permissions)"),
+            Sign(
+                r"err invalid password|called without any password configured|client sent auth, but no password"
+            ),
+            Sign(
+                r"redis\.exceptions\.authenticationerror|redis.{0,80}?(?:invalid password|authentication required)"
+            ),
+        ],
+    ),
+    Cause(
+        "token-auth",
+        "Ray's auth token is missing or wrong.",
+        "Give every node and client the head's token, in `RAY_AUTH_TOKEN`, `RAY_AUTH_TOKEN_PATH` or "
+        "~/.ray/auth_token, with the same `RAY_AUTH_MODE`.",
+        Depth.RESOURCE + 5,
+        [
+            Sign("no authentication token was found|authentication token not found|invalidauthtoken"),
+            Sign("(?:missing|invalid) authentication token|authentication token is missing or incorrect"),
+            Sign(r"ray\.exceptions\.authenticationerror|token authentication is enabled but"),
+            Sign(
+                r"(?:status(?: code)?|error):? 40[13].{0,200}?(?::8265|/api/(?:jobs|v0|version))|401 unauthorized"
+            ),
+            Sign(r"statuscode\.unauthenticated|authenticationerror", "possible", depth=Depth.WARNING),
+        ],
+        to_settle="Check that the head has not restarted, and that the address is not a stale one.",
+    ),
+)

@@ -1,0 +1,163 @@
+from __future__ import annotations
+
+from raykeeper.diagnose.signs import Cause, Depth, Sign
+
+_RAY_PATH = r"[^'\"]{0,200}?(?:/ray|session_\d|/tmp)[^'\"]{0,200}"
+
+CAUSES = (
+    Cause(
+        "port-collision",
+        "A port that Ray needs is taken.",
+        "`ss -ltnp` shows who has it. Give each Ray on a host its own ports, outside the worker port range, "
+        "or use `raykeeper run`, which picks free ones.",
+        Depth.RESOURCE + 1,
+        [
+            Sign(
+                r"trying to use a port number (?P<port>\d{1,5}) that is used by other components",
+                "certain",
+                "Two of Ray's own components were given port {port}.",
+            ),
+            Sign(
+                r"failed to start the grpc server\. the specified port is (?P<port>\d{1,5})",
+                says="Port {port} is taken.",
+            ),
+            Sign(r"because it's already occupied|failed to bind to address|failed to find a valid port"),
+            Sign(r"\[errno (?:98|48|10048)\]|eaddrinuse|only one usage of each socket address"),
+            Sign(r"address already in use(?!`)|no available ports\. please specify a wider port range"),
+        ],
+    ),
+    Cause(
+        "version-mismatch",
+        "Ray or Python differs between this process and the cluster.",
+        "Use the same Ray and the same Python, down to the patch number, on every node and client.",
+        Depth.RESOURCE - 1,
+        [
+            Sign(
+                r"the cluster was started with: ray: (?P<ray>[\w.+]{1,30}?) python: (?P<python>[\d.]{1,12})"
+                r".{0,300}?started with: ray: (?P<our_ray>[\w.+]{1,30}?) python: (?P<our_python>\d\.\d{1,2}\.\d{1,2})",
+                "certain",
+                "The cluster has Ray {ray} on Python {python}, and this process Ray {our_ray} on Python {our_python}.",
+            ),
+            Sign("version mismatch: the cluster was started with", "certain"),
+            Sign(
+                "python minor versions differ between client and server|client ray installation incompatible"
+            ),
+            Sign("could not read 'temp_dir' from gcs", "possible", depth=Depth.PROCESS),
+            Sign("python patch version mismatch", "possible", depth=Depth.WARNING),
+        ],
+    ),
+    Cause(
+        "socket-path-too-long",
+        "Ray's temp dir is too long for a socket's path, which is limited to 107 bytes.",
+        "Set `--temp-dir` or `RAY_TMPDIR` to a short path, or a short link to the long one.",
+        Depth.RESOURCE - 1,
+        [Sign("af_unix path (?:length cannot exceed|too long)", "certain")],
+    ),
+    Cause(
+        "tmp-permission",
+        "This user may not write to Ray's temp dir, usually because another user made it first.",
+        "Use a temp dir of your own, such as `RAY_TMPDIR=/tmp/$USER`, or `raykeeper run`.",
+        Depth.RESOURCE,
+        [
+            Sign(
+                rf"(?:permission denied|operation not permitted|read-only file system): ['\"](?P<path>{_RAY_PATH})['\"]",
+                says="This user may not write to {path}.",
+            ),
+            Sign(r"in (?:try_to_create_directory|_init_temp).{0,600}?permissionerror"),
+            Sign(r"(?:/tmp/ray|session_\d{4}).{0,200}?permission denied"),
+        ],
+    ),
+    Cause(
+        "disk-full",
+        "A disk is full.",
+        "Free some space, or move Ray's temp dir and spilled objects with `--temp-dir` and "
+        "`--object-spilling-directory`. `RAY_ROTATION_MAX_BYTES` bounds what workers print.",
+        Depth.RESOURCE + 6,
+        [
+            Sign(r"outofdiskerror|local disk is full|\[errno (?:28|122)\]|disk quota exceeded"),
+            Sign("no space left on device"),
+            Sign(
+                r"is over \d{1,3}% full, available space: (?P<free>[\d.e+-]{1,24} (?:gb)?)",
+                says="The disk of Ray's temp dir is almost full, with {free} free.",
+                depth=Depth.WARNING,
+                beats=("runtime-env-setup",),
+            ),
+        ],
+    ),
+    Cause(
+        "too-many-open-files",
+        "A process reached its limit on open files.",
+        "Raise it before starting Ray: `ulimit -n 65536`, or `LimitNOFILE=` under systemd.",
+        Depth.RESOURCE,
+        [Sign(r"too many open files|\[errno 24\]|emfile")],
+    ),
+    Cause(
+        "thread-limit",
+        "The limit on processes and threads was reached.",
+        "Raise `ulimit -u` or the cgroup's `pids.max`, give Ray fewer CPUs with `--num-cpus`, and set "
+        "`OMP_NUM_THREADS=1`.",
+        Depth.RESOURCE,
+        [
+            Sign(
+                r"(?:thread|fork(?:: retry)?|what\(\)): resource temporarily unavailable|pthread_create.{0,60}?failed"
+            ),
+            Sign(
+                r"can't start new thread|rlimit_nproc|thread creation failed|(?:unable|failed) to (?:create|spawn) (?:new )?(?:native )?thread"
+            ),
+            Sign(r"blockingioerror: \[errno 11\]|resource temporarily unavailable \[ system:11"),
+        ],
+    ),
+    Cause(
+        "cpus-overdetected",
+        "Ray counted the whole machine's CPUs rather than this job's, and started too many workers.",
+        "Pass `--num-cpus`, or `num_cpus` to `ray.init`, with the number that was allocated.",
+        Depth.WARNING + 5,
+        [
+            Sign(
+                r"detecting docker specified cpus|detected number of cpus.{0,80}?(?:exceeds|truncat)",
+                "possible",
+                depth=Depth.HINT,
+            ),
+            Sign(
+                r"have not registered (?:to raylet )?within (?:the )?timeout",
+                "possible",
+                depth=Depth.SYMPTOM + 5,
+            ),
+            Sign(r"failed to register worker .{0,80}?to raylet", "possible"),
+        ],
+        to_settle="Compare `ray status` with `nproc` inside the job.",
+    ),
+    Cause(
+        "wrong-node-ip",
+        "Ray chose an address for this node that others cannot reach, or that is not its raylet's.",
+        "Pass `--node-ip-address` to `ray start`, and the same as `_node_ip_address` to `ray.init`.",
+        Depth.PROCESS - 1,
+        [
+            Sign(
+                r"this node has an ip address of .{1,100}?(?:can ?not find|but we cannot find|could not find)",
+                "possible",
+            ),
+            Sign(r"cannot assign requested address|\[errno 99\]|none of the raylets.{0,60}?match"),
+            Sign(
+                r"can't find a `node_ip_address\.json` file|no node info found matching attributes",
+                "possible",
+            ),
+        ],
+        to_settle="Compare the addresses in `ray list nodes` with `hostname -I` on that node.",
+    ),
+    Cause(
+        "proxy-env",
+        "An HTTP proxy is catching traffic that is meant for the cluster.",
+        "Add the cluster's addresses and localhost to `no_proxy`, or unset `http_proxy` and `https_proxy`.",
+        Depth.RESOURCE + 4,
+        [
+            Sign("proxyerror|(?:cannot|unable to) connect to proxy|http proxy returned response code"),
+            Sign(r"tunnel connection failed|err_(?:connect_fail|access_denied)|generated .{0,80}?\(squid"),
+            Sign(
+                r"invalid value key=content-type value=text/html|trying to connect an http1\.x server",
+                "possible",
+            ),
+        ],
+        to_settle="`env | grep -i proxy` where the process runs.",
+    ),
+)

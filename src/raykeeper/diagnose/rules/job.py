@@ -1,0 +1,104 @@
+from __future__ import annotations
+
+from raykeeper.diagnose.signs import Cause, Depth, Sign
+
+CAUSES = (
+    Cause(
+        "runtime-env-setup",
+        "Ray could not build the runtime_env.",
+        "The installer's own error is in runtime_env_setup-*.log. Correct the package or path, or put the "
+        "dependencies in the image. A slow install needs a larger `setup_timeout_seconds`.",
+        Depth.LIBRARY + 1,
+        [
+            Sign(
+                r"no matching distribution found for (?P<package>[\w.\[\]=<>-]{1,100}?)(?:$|\[notice|error|warning)",
+                says="The runtime_env needs {package}, which pip cannot find.",
+            ),
+            Sign("runtimeenvsetuperror|runtime_env setup failed|runtime_env_setup_failed"),
+            Sign(
+                "failed to (?:set ?up|create) (?:the )?runtime env|runtime env(?:ironment)? (?:creation|setup) failed"
+            ),
+            Sign("failed to download (?:runtime_env )?(?:file )?package|failed to install (?:pip|conda|uv)"),
+        ],
+    ),
+    Cause(
+        "runtime-env-too-large",
+        "The working_dir or a module of the runtime_env is too large to upload.",
+        "Leave data out with `excludes` or a .rayignore file, or put the package in a bucket and give its URI.",
+        Depth.LIBRARY - 1,
+        [
+            Sign(
+                r"package size \((?P<size>[\w.]{1,20})\) exceeds the maximum size of (?P<limit>[\d.]{1,10}[kmg]ib)",
+                "certain",
+                "The runtime_env's package is {size}, and the limit is {limit}.",
+            ),
+            Sign(r"request ?entity too large|maximum request body size \d{1,12} exceeded|status code 413"),
+            Sign(r"package.{0,300}?message larger than max|exceeds the maximum size of"),
+            Sign(r"is very large \([\d.]{1,10}[mg]ib\)\. consider adding", "possible", depth=Depth.WARNING),
+        ],
+    ),
+    Cause(
+        "unschedulable",
+        "A task, actor or placement group asks for resources that no node has free.",
+        "Compare the request with `ray status`. Ask for less, add a node that has it, or release what "
+        "actors and placement groups are holding.",
+        Depth.WARNING - 2,
+        [
+            Sign(
+                r"no available node types can fulfill (?:resource requests?|cluster constraint:?|placement group requests) (?P<request>\{[^{}]{1,300}\})",
+                says="No node can offer {request}.",
+            ),
+            Sign(r"(?:task|actor)_?unschedulable_?error|is not schedulable", depth=Depth.LIBRARY),
+            Sign("no available node types can fulfill|there are tasks with infeasible resource requests"),
+            Sign(
+                "(?:cannot|can't|could not) be scheduled (?:right now|in the cluster)|is (?:currently )?infeasible"
+            ),
+            Sign(
+                "no trial is running and no new trial has been started|insufficient cluster resources to launch"
+            ),
+            Sign(
+                "cannot provide a placement group|placement group (?:creation )?timed out|to be scheduled\\. this may be"
+            ),
+            Sign("job supervisor actor (?:failed to start within|could not be scheduled)", "possible"),
+        ],
+    ),
+    Cause(
+        "job-supervisor-died",
+        "The actor that supervises a submitted job died, and its driver with it.",
+        "Find what became of its node, usually the head: a restart, or Ray's memory monitor. "
+        "`--entrypoint-num-cpus` or `--entrypoint-resources` moves it to a worker.",
+        Depth.SYMPTOM - 2,
+        [
+            Sign("job supervisor actor died|failed to get job supervisor|job_supervisor_actor_died"),
+            Sign(r"class_name: jobsupervisor|name: _ray_internal_job_actor_"),
+        ],
+    ),
+    Cause(
+        "owner-died",
+        "The process that created an object or actor has died, and what it owned goes with it.",
+        "Find why the owner died. Create long-lived objects in the driver, and actors with "
+        "`lifetime='detached'`.",
+        Depth.SYMPTOM - 3,
+        [
+            Sign(
+                "its owner has died|ownerdiederror|object's owner has exited|owner_died|owner of the object has died"
+            )
+        ],
+        to_settle="The owner's own log, or that of its node.",
+    ),
+    Cause(
+        "object-lost",
+        "Every copy of an object is gone, and Ray could not make it again.",
+        "Find why the node that held it went. Ray rebuilds only what tasks with `max_retries` left have "
+        "returned, never what `ray.put` stored.",
+        Depth.SYMPTOM - 2,
+        [
+            Sign(
+                "objectlosterror|objectreconstructionfailed|objectfetchtimedouterror|unreconstructableerror"
+            ),
+            Sign(
+                "all copies of .{1,80}? have been lost|is lost due to node failure|referencecountingassertionerror"
+            ),
+        ],
+    ),
+)

@@ -1,0 +1,118 @@
+from __future__ import annotations
+
+from raykeeper.diagnose.signs import Cause, Depth, Sign
+
+CAUSES = (
+    Cause(
+        "kernel-oom",
+        "The kernel killed a process because its machine, container or Slurm job ran out of memory.",
+        "Raise the memory limit (`--mem` in Slurm, `resources.limits.memory` in Kubernetes), or run fewer "
+        "tasks at once with a larger `num_cpus` or `memory=`. The object store counts against the limit too.",
+        Depth.OUTSIDE,
+        [
+            Sign(
+                r"detected \d{1,9} oom.kill events?",
+                "certain",
+                "Slurm's memory limit was reached, and the kernel killed a process.",
+            ),
+            Sign(
+                r"reason\"?: \"?oomkilled|\d/\d oomkilled|\"oomkilled\": true",
+                "certain",
+                "The container reached its memory limit.",
+            ),
+            Sign(
+                r"out of memory: kill(?:ed)? process (?P<pid>\d{1,9})",
+                "certain",
+                "The kernel's OOM killer ended process {pid}.",
+            ),
+            Sign(r"invoked oom-killer|oom-kill:constraint=|task \d{1,6}: out of memory|have been oom killed"),
+            Sign(
+                r"exceeded (?:job|step) memory limit|state: out_of_memory|term_memlimit|killed by the oom killer\.$"
+            ),
+            Sign(
+                r"^oomkilled|\(oomkilled\)|(?:was|got|gets|is|status:?) oomkilled",
+                "possible",
+                depth=Depth.WARNING,
+            ),
+            Sign(r"exit code:? 137(?!\d)|line \d{1,6}: \d{1,9} killed", "possible", depth=Depth.SYMPTOM + 3),
+        ],
+        to_settle="`dmesg -T | grep -i 'killed process'` on that node, or the pod's last state.",
+    ),
+    Cause(
+        "ray-memory-monitor",
+        "Ray's memory monitor killed a worker because the node was running out of memory.",
+        "Run fewer tasks at once with a larger `num_cpus`, use less memory in each, or use a larger node. "
+        "`RAY_memory_usage_threshold` moves the limit, at the risk of the kernel's OOM killer.",
+        Depth.OUTSIDE + 5,
+        [
+            Sign(
+                r"memory on the node \(ip.{0,700}?was (?P<used>[\d.]{1,12}gb) / (?P<total>[\d.]{1,12}gb)",
+                "certain",
+                "Ray's memory monitor killed a worker, with {used} of the node's {total} in use.",
+            ),
+            Sign("killed due to the node running low on memory|killed due to memory pressure", "certain"),
+            Sign(r"rayoutofmemoryerror|more than \d{1,3}% of the memory on node", "certain"),
+            Sign(r"ray\.exceptions\.outofmemoryerror|node_out_of_memory|exceeds the memory usage threshold"),
+        ],
+    ),
+    Cause(
+        "shm-too-small",
+        "/dev/shm is too small for Ray's object store.",
+        "Give it a third of the memory: `docker run --shm-size`, or an emptyDir with `medium: Memory` at "
+        "/dev/shm. Or lower `--object-store-memory`.",
+        Depth.RESOURCE + 5,
+        [
+            Sign(r"exceeds /dev/shm size|insufficient shared memory \(shm\)|out of shared memory"),
+            Sign(
+                r"error while (?:creating|attaching to) shared memory segment|unable to write to file </torch_"
+            ),
+            Sign(
+                r"because /dev/shm has only (?P<size>\d{1,15}) bytes",
+                says="/dev/shm has only {size} bytes free, so Ray keeps its objects on disk.",
+                depth=Depth.WARNING + 8,
+            ),
+        ],
+    ),
+    Cause(
+        "cuda-oom",
+        "A GPU ran out of memory.",
+        "Lower the batch size, or give each task a larger `num_gpus`: Ray does not limit the memory of tasks "
+        "that share a GPU. Use `max_calls=1` so that a finished task frees it.",
+        Depth.RESOURCE,
+        [
+            Sign(
+                r"(?:cuda|hip) out of memory\. tried to allocate (?P<size>[\d.]{1,12} [kmg]ib)",
+                "certain",
+                "A GPU had no room for another {size}.",
+            ),
+            Sign(
+                r"error: (?:cuda|hip) out of memory|cuda_error_out_of_memory|cuda error:? ?:? out of memory"
+            ),
+            Sign(r"cudaerrormemoryallocation|cublas_status_alloc_failed|cuda failure (?:2 )?'out of memory'"),
+            Sign(r"oom when allocating tensor|resource_exhausted: out of memory|cuda runtime error \(2\)"),
+            Sign(r"torch\.(?:cuda\.)?outofmemoryerror|no available memory for the cache blocks"),
+            Sign(r"cupy\.cuda\.memory\.outofmemoryerror|is less than desired gpu memory utilization"),
+        ],
+    ),
+    Cause(
+        "nccl-error",
+        "NCCL failed, or timed out waiting for another rank.",
+        "Set `NCCL_DEBUG=INFO`, and look for the rank that failed or fell behind first. "
+        "On hosts with several interfaces, set `NCCL_SOCKET_IFNAME`.",
+        Depth.LIBRARY,
+        [
+            Sign(
+                "watchdog caught collective operation timeout",
+                says="An NCCL collective timed out waiting for a rank.",
+            ),
+            Sign(
+                r"nccl error|nccl(?:system|internal|unhandledcuda|remote|invalidusage|invalidargument)error"
+            ),
+            Sign(
+                r"ncclinvalidusage|nccl communicator was aborted|nccl_error_|some nccl operations have failed"
+            ),
+            Sign(r"distbackenderror|processgroupnccl's watchdog|duplicate gpu detected"),
+            Sign(r"nccl warn", "possible", depth=Depth.WARNING),
+        ],
+    ),
+)

@@ -1,0 +1,129 @@
+from __future__ import annotations
+
+from raykeeper.diagnose.signs import Cause, Depth, Sign
+
+AGENT_FAILED = (
+    r"raylet exited immediately because (?:one|the) ray agent failed|agent failed and raylet fate.?shares"
+)
+RAYLET_GONE = r"raylet is terminated.{0,120}?termination is unexpected"
+TOLD_TO_STOP = r"received sigterm\.? (?:existing local drain|shutting down)|raylet received sigterm"
+WRONGLY_DEAD = (
+    r"mistakenly been marked as dead|gcs (?:consider(?:s|ed)?|has marked|marked) this node (?:to be|as) dead"
+)
+
+CAUSES = (
+    Cause(
+        "node-lost",
+        "A node went silent: its machine died or was removed, or its network was cut.",
+        "Ask the platform what became of the machine. `raykeeper start` brings a node back when its machine "
+        "returns, and `max_retries` and `max_restarts` let work survive it.",
+        Depth.SYMPTOM,
+        [
+            Sign(
+                "cancelled at .{1,40}? due to node failure",
+                says="Slurm lost one of the job's nodes.",
+                depth=Depth.OUTSIDE,
+            ),
+            Sign("health check failed due to missing too many heartbeats", "possible"),
+            Sign("missed too many heartbeats|node is dead because the health check failed", "possible"),
+            Sign(
+                "nodediederror|the node it was running on (?:is|was) dead|its node has died",
+                "possible",
+                depth=Depth.SYMPTOM + 2,
+            ),
+            Sign(
+                "task failed due to the node .{0,200}?dying|node where this task was running crashed",
+                "possible",
+            ),
+        ],
+        to_settle="That node's own logs. Ray says the same of a scale-down, a dead raylet and a dead agent.",
+    ),
+    Cause(
+        "node-stopped",
+        "A node was told to stop (SIGTERM or `ray stop`) while it had work.",
+        "Find who stopped it: a deploy, a deleted pod, a scale-down or a `ray stop` on a shared host. "
+        "`max_retries` and `max_restarts` let work survive it.",
+        Depth.PROCESS - 2,
+        [
+            Sign(r"(?:expected termination|terminated expectedly|death message =):? received sigterm"),
+            Sign(TOLD_TO_STOP),
+            Sign("raylet is terminated.{0,120}?termination is graceful|node was terminated expectedly"),
+        ],
+    ),
+    Cause(
+        "raylet-died",
+        "A node's raylet died while its machine stayed up.",
+        "Read the end of that node's raylet.out and raylet.err, and `dmesg -T` for an OOM kill. "
+        "`raykeeper start` restarts a dead raylet.",
+        Depth.PROCESS + 1,
+        [
+            Sign(r"raylet \[exit code=-?\d{1,3}\]", beats=("native-crash",)),
+            Sign(RAYLET_GONE, beats=("native-crash",)),
+            Sign(r"\(raylet\) [\w.]{1,60}:\d{1,5}:.{0,200}?check failed", beats=("native-crash",)),
+            Sign(
+                "localrayletdiederror|local raylet (?:died|failed|is dead)|the raylet died",
+                depth=Depth.SYMPTOM - 1,
+            ),
+            Sign(
+                "from raylet because it is dead|raylet is dead|unable to register worker with raylet",
+                "possible",
+                depth=Depth.SYMPTOM + 1,
+            ),
+        ],
+    ),
+    Cause(
+        "agent-failure",
+        "One of a node's agents died, and its raylet exits with it.",
+        "Read dashboard_agent.log and runtime_env_agent.log of that node. The usual causes are a port that "
+        "is taken, a grpcio that does not suit this Ray, and a kill from outside.",
+        Depth.PROCESS,
+        [
+            Sign(AGENT_FAILED, beats=("native-crash", "user-exception", "import-error")),
+            Sign("runtime env agent timed out|raylet exited immediately because the runtime env agent"),
+            Sign(r"the agent on node .{1,100}? failed|agent is working abnormally|agent process expected id"),
+            Sign(r"agent process with (?:pid \d{1,9}|id \d{1,12}) (?:exit|has not registered)"),
+            Sign("no available agent to submit job", "possible", depth=Depth.SYMPTOM),
+        ],
+        to_settle="The head's gcs_server.out: a raylet also blames its agent when the GCS has died.",
+    ),
+    Cause(
+        "heartbeat-lag",
+        "A node was alive, but too slow or too cut off to answer the GCS, which marked it dead.",
+        "Leave the node some CPU and memory, check its network, or raise `RAY_health_check_timeout_ms` and "
+        "`RAY_health_check_failure_threshold` on the head.",
+        Depth.PROCESS - 3,
+        [
+            Sign(WRONGLY_DEAD, beats=("native-crash",)),
+            Sign(r"last (?:heartbeat|resource report) was sent \d{1,9} ms ago", depth=Depth.WARNING),
+        ],
+    ),
+    Cause(
+        "idle-scale-down",
+        "The autoscaler removed a node that it took to be idle.",
+        "Raise `idleTimeoutSeconds` or `idle_timeout_minutes`, or keep a minimum of workers. "
+        "An actor or task that holds no resources does not keep its node.",
+        Depth.WARNING,
+        [
+            Sign(
+                r"autoscaler_drain_idle|drain_node_reason_idle_termination|terminated due to (?:being )?idle"
+            ),
+            Sign(r"(?:removing|terminating) .{0,160}?\(idle\)|termination of node that's idle|idle terminat"),
+        ],
+    ),
+    Cause(
+        "preemption",
+        "The cloud or the scheduler took the machine back.",
+        "Keep the head and owners of objects on machines that cannot be preempted, save checkpoints, and set "
+        "`max_retries` and `max_restarts`.",
+        Depth.OUTSIDE + 1,
+        [
+            Sign("cancelled at .{1,40}? due to preemption", "certain", "Slurm preempted the job."),
+            Sign(r"autoscaler_drain_preempted|drain_node_reason_preemption|terminated due to preemption"),
+            Sign(r"actor's node was preempted|reason: preempt|preemptionbyscheduler|preempted by (?:a )?pod"),
+            Sign(
+                r"spot instance (?:interruption|termination) notice|compute\.instances\.preempted|spotinterrupt"
+            ),
+            Sign(r"instance-terminated-no-capacity|in response to imminent node shutdown"),
+        ],
+    ),
+)

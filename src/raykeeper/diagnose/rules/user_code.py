@@ -1,0 +1,113 @@
+from __future__ import annotations
+
+from raykeeper.diagnose.passage import Passage
+from raykeeper.diagnose.signs import Cause, Depth, Hit, Sign, look_for
+from raykeeper.diagnose.tracebacks import Raised, exceptions_in
+
+_NOT_FAULTS = ("SystemExit", "KeyboardInterrupt", "TuneError", "ActorDiedError", "WorkerCrashedError")
+
+
+def _hit(passage: Passage, raised: Raised) -> Hit:
+    where = f" at {raised.where}" if raised.where else ""
+    values = {"error": str(raised), "where": where, "name": raised.remote or "A task"}
+    return Hit(0, (passage.quote(raised.line),), values)
+
+
+def _users_own(passage: Passage) -> list[Raised]:
+    return [one for one in exceptions_in(passage) if not one.by_ray and not one.type.endswith(_NOT_FAULTS)]
+
+
+def raised_in_a_task(passage: Passage) -> Hit | None:
+    remote = [
+        one for one in exceptions_in(passage) if one.remote and not one.type.startswith(("ray.", "Ray"))
+    ]
+    return _hit(passage, remote[-1]) if remote else None
+
+
+def raised_in_a_constructor(passage: Passage) -> Hit | None:
+    banner = look_for("(?:error|exception) raised in (?:its )?creation task", passage)
+    inner = raised_in_a_task(passage) if banner else None
+    return Hit(banner.position, (*banner.quotes, *inner.quotes), inner.values) if banner and inner else None
+
+
+def raised_in_the_driver(passage: Passage) -> Hit | None:
+    own = [one for one in _users_own(passage) if one.where]
+    return _hit(passage, own[-1]) if own else None
+
+
+def raised_somewhere(passage: Passage) -> Hit | None:
+    raised = _users_own(passage) or [one for one in exceptions_in(passage) if "." not in one.type]
+    return _hit(passage, raised[-1]) if raised and not raised[-1].type.endswith(_NOT_FAULTS) else None
+
+
+CAUSES = (
+    Cause(
+        "user-exception",
+        "Your code raised an exception.",
+        "Fix the code at that line. If the error is transient, set `retry_exceptions=True` on the task.",
+        Depth.EXCEPTION,
+        [
+            Sign(raised_in_a_task, says="{name} raised {error}{where}."),
+            Sign(
+                r"raytaskerror\((?P<type>[\w.]{1,100})\)",
+                says="A task raised {type}.",
+                depth=Depth.SYMPTOM - 1,
+            ),
+            Sign(raised_in_the_driver, says="The program raised {error}{where}.", depth=Depth.WARNING - 1),
+            Sign(raised_somewhere, "possible", says="The text ends in {error}.", depth=Depth.HINT + 1),
+        ],
+    ),
+    Cause(
+        "actor-init-error",
+        "An actor's constructor raised an exception.",
+        "Fix the constructor, or what it needs on that node. `max_restarts` does not retry a constructor.",
+        Depth.EXCEPTION - 1,
+        [
+            Sign(raised_in_a_constructor, says="{name} raised {error}{where}."),
+            Sign("(?:error|exception) raised in (?:its )?creation task"),
+            Sign("the deployment (?:failed to start|constructor failed) \\d{1,3} times", depth=Depth.SYMPTOM),
+            Sign("the actor died because of an error in its constructor|actor constructor failed"),
+        ],
+    ),
+    Cause(
+        "import-error",
+        "A module that the code needs cannot be imported where it runs.",
+        "Install it on every node, or ship it: `runtime_env={'working_dir': '.'}`, `py_modules` or `pip`. "
+        "A driver's `sys.path` does not reach other machines.",
+        Depth.LIBRARY + 3,
+        [
+            Sign(
+                r"(?:modulenotfounderror|importerror|system error): no module named ['\"]?(?P<module>[\w.]{1,200})['\"]",
+                says="The module {module} cannot be imported where the code runs.",
+            ),
+            Sign(r"modulenotfounderror:|importerror:|importerror \("),
+            Sign(
+                "the actor with name .{1,200}? failed to import on the worker|failed to import on the worker"
+            ),
+            Sign(r"no module named ['\"]", depth=Depth.WARNING),
+        ],
+    ),
+    Cause(
+        "pickle-error",
+        "Something that Ray must send between processes cannot be pickled or unpickled.",
+        "Make locks, connections and generators inside the task or actor rather than passing them. "
+        "`ray.util.inspect_serializability(obj)` finds the culprit. Use the same library versions on all nodes.",
+        Depth.LIBRARY + 4,
+        [
+            Sign(
+                r"cannot pickle '(?P<type>[^']{1,200})'",
+                says="An object of type {type} cannot be pickled, so Ray cannot send it.",
+            ),
+            Sign(r"could not serialize the (?:argument|function|actor|put value)|can't pickle|cannot pickle"),
+            Sign(
+                r"(?:un)?picklingerror|cannot be pickled|fail serialization:|was found to be non-serializable"
+            ),
+            Sign(r"can't get (?:local object|attribute) '|unsupported pickle protocol|failed to unpickle"),
+            Sign(
+                r"cannot be converted to a python object for pickling|no default __reduce__|unserializableexception"
+            ),
+            Sign("should only be shared between processes through inheritance|failed to serialize"),
+            Sign("in pickle\\.loads|in _deserialize_pickle5_data", "possible", depth=Depth.WARNING - 2),
+        ],
+    ),
+)

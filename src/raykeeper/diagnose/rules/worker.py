@@ -1,0 +1,86 @@
+from __future__ import annotations
+
+from raykeeper.diagnose.signs import Cause, Depth, Sign
+
+RECORD_NEXT_TIME = "Run under `raykeeper run`, `start` or `collect`, which record each process's exit status."
+
+CAUSES = (
+    Cause(
+        "native-crash",
+        "A process crashed in native code.",
+        "The stack in its .err log names the library. Look for mismatched binary packages (NumPy, PyArrow, "
+        "PyTorch, CUDA), and run the same call outside Ray with `python -X faulthandler`.",
+        Depth.CRASH,
+        [
+            Sign(
+                r"\*\*\* (?P<signal>sig(?:segv|fpe|ill|bus)) (?:received|\(@)",
+                says="A process crashed in native code, with {signal}.",
+            ),
+            Sign(
+                "fatal python error: (?:segmentation fault|floating.?point exception|illegal instruction|bus error)"
+            ),
+            Sign("windows fatal exception: (?:access violation|stack overflow)"),
+            Sign(
+                r"(?:segmentation fault|illegal instruction|bus error|floating point exception) \(core dumped\)"
+            ),
+            Sign(
+                r"caught signal (?:11|7|8|4) \(|segfault at [0-9a-f]{1,16} ip|task \d{1,6}: segmentation fault"
+            ),
+            Sign(r"double free or corruption|(?:free|malloc|munmap_chunk)\(\): (?:invalid|corrupted|double)"),
+            # An abort is how native code reports most other errors.
+            Sign(
+                r"\*\*\* sigabrt (?:received|\(@)|fatal python error: aborted|aborted \(core dumped\)",
+                says="A process aborted in native code (SIGABRT).",
+                depth=Depth.PROCESS + 1,
+            ),
+            Sign(r"exit code:? ?(?:139|-11|134|-6)(?!\d)|^segmentation fault", depth=Depth.WARNING),
+        ],
+        to_settle=RECORD_NEXT_TIME,
+    ),
+    Cause(
+        "worker-called-exit",
+        "The code ended its own worker process.",
+        "Look for `sys.exit`, `os._exit` or an argument parser in the task and in what it imports. "
+        "Raise an exception instead, or call `ray.actor.exit_actor()`.",
+        Depth.CRASH + 2,
+        [
+            Sign("systemexit was raised from the worker|worker exits with an exit code (?!none)-?\\d{1,3}"),
+            Sign(
+                r"worker exits (?:by a signal\. )?systemexit|exit_actor\(\) is called|ray\.actor\.exit_actor"
+            ),
+            Sign("worker exits with an exit code none"),
+            Sign(r"^systemexit", depth=Depth.WARNING),
+        ],
+    ),
+    Cause(
+        "worker-killed",
+        "A signal from outside ended the worker.",
+        "Find the sender: a person, a clean-up script, `ray stop --force`, or a user-space OOM daemon such "
+        "as earlyoom. Set `max_retries` or `max_restarts` to survive it.",
+        Depth.CRASH + 1,
+        [
+            Sign(r"\*\*\* sigterm (?:received|\(@)", depth=Depth.PROCESS + 2),
+            Sign("the process receives a sigterm|worker exits by a signal", depth=Depth.CRASH),
+            Sign(
+                r"it was killed by `?ray\.kill", depth=Depth.SYMPTOM - 1, says="`ray.kill` ended the actor."
+            ),
+        ],
+    ),
+    Cause(
+        "worker-vanished",
+        "A worker process ended in the middle of its work, and the evidence does not say how. "
+        "Ray's list of possible causes is the same for every dead worker.",
+        "Check `dmesg -T` on that node for an OOM kill, and the worker's .err log for a crash.",
+        Depth.SYMPTOM + 4,
+        [
+            Sign("a worker died or was killed while executing", "possible"),
+            Sign(
+                "worker unexpectedly exits with a connection error|the worker died unexpectedly", "possible"
+            ),
+            Sign("workercrashederror|its worker process has died|worker exit type: system_error", "possible"),
+            Sign("the actor died unexpectedly before finishing", "possible", depth=Depth.SYMPTOM + 8),
+            Sign("actorunavailableerror|actordiederror|rayactorerror", "possible", depth=Depth.SYMPTOM + 9),
+        ],
+        to_settle=RECORD_NEXT_TIME,
+    ),
+)

@@ -1,0 +1,97 @@
+"""The two ways in: something in an archive, or pasted text."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+
+from raykeeper.diagnose.gathering import Gatherer
+from raykeeper.diagnose.linking import diagnose
+from raykeeper.diagnose.model import Finding, Verdict
+from raykeeper.diagnose.passage import Passage, decode
+from raykeeper.diagnose.reading import findings_in
+from raykeeper.errors import RefError
+from raykeeper.history.archive import Archive
+from raykeeper.history.model import Gap
+from raykeeper.history.overview import Place
+from raykeeper.history.selection import Selection
+
+MOST_TEXT = 1 << 20
+_IDS = re.compile(r"(?:workerid:|worker_id=|nodeid:|node_id=|\(id:)([0-9a-f]{56})|(raysubmit_\w{16})")
+_MOST_IDS = 6
+_CERTAINTIES = ("certain", "likely", "possible")
+
+
+def why(selection: Selection) -> Verdict:
+    """Why a run failed, or what befell one node, job, worker, task or actor in it."""
+    own = (
+        {directory.place.sites for directory in selection.directories()}
+        if selection.kind == "node"
+        else set()
+    )
+
+    def near(place: Place) -> bool:
+        """A node's fate is in its own logs and the head's, however many other nodes there are."""
+        return place.sites in own or any(node.get("role") == "head" for node in place.node_records)
+
+    gatherer = Gatherer(selection.view, near if own else None)
+    findings = [found for found in diagnose(gatherer.gather()) if _concerns(found, selection)]
+    return Verdict(tuple(findings), tuple(gatherer.gaps), selection.view.key.run)
+
+
+def why_text(text: str | bytes, source: str = "text", archive: Archive | None = None) -> Verdict:
+    """Read pasted error text. If it names a worker, node or job that the archive has, ask that too."""
+    text = decode(text) if isinstance(text, bytes) else text
+    gaps = []
+    first_line = 1
+    if len(text) > MOST_TEXT:
+        cut = text.find("\n", len(text) - MOST_TEXT) + 1 or len(text) - MOST_TEXT
+        first_line, text = text.count("\n", 0, cut) + 1, text[cut:]
+        gaps.append(
+            Gap("limit", f"Only the last {MOST_TEXT >> 20} MiB of {source} was read, from line {first_line}.")
+        )
+    passage = Passage.of(source, text, first_line)
+    findings = findings_in(passage)
+    recorded = _from_archive(passage, archive) if archive else None
+    if recorded is None:
+        return Verdict(tuple(findings), tuple(gaps))
+    # The archive knows the cause, where the text knows only the symptom. But Slurm's words are not in it.
+    surer = [
+        f
+        for f in findings[:1]
+        if _CERTAINTIES.index(f.certainty) < _CERTAINTIES.index(recorded.findings[0].certainty)
+    ]
+    known = {found.cause for found in surer}
+    return Verdict(
+        (*surer, *(f for f in recorded.findings if f.cause not in known)),
+        (*gaps, *recorded.gaps),
+        recorded.run,
+    )
+
+
+def _from_archive(passage: Passage, archive: Archive) -> Verdict | None:
+    spans = [match.span(match.lastindex or 0) for match in _IDS.finditer(passage.flat)]
+    for ref in list(dict.fromkeys(passage.squashed[start:end] for start, end in spans))[:_MOST_IDS]:
+        with contextlib.suppress(RefError):
+            if (verdict := why(archive.find(ref))).findings:
+                return verdict
+    return None
+
+
+def _concerns(found: Finding, selection: Selection) -> bool:
+    if selection.kind == "run":
+        return True
+    if selection.kind == "node":
+        return selection.id in found.nodes or any(selection.id[:12] in name for name in found.casualties)
+    rows = selection.rows()
+    if selection.kind in ("job", "submission"):
+        named = f"job {selection.id}" in (found.subject, *found.casualties)
+        return named or any(row["job_id"] in found.jobs for row in rows)
+    workers = {log.labels.get("worker") for log in selection.files()} | {row.get("worker_id") for row in rows}
+    nodes = {row.get("node_id") for row in rows}
+    never_ran = not any(workers) and any(row.get("job_id") in found.jobs for row in rows)
+    return (
+        never_ran
+        or not workers.isdisjoint(found.workers)
+        or (found.level == "node" and not nodes.isdisjoint(found.nodes))
+    )
