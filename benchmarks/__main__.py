@@ -6,7 +6,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import collector, machines, pages, reading, supervisor
+from benchmarks import collector, machines, pages, reading, serving, state, supervisor
 from tests.testbed.isolation import enter_private_network, use_private_environment
 from tests.testbed.tools import Unavailable
 
@@ -17,6 +17,11 @@ BENCHMARKS = {
     "objects": collector.objects,
     "reading": reading.latency,
     "pages": pages.latency,
+    "downloads": serving.downloads,
+    "api": serving.many_tasks,
+    "gateway": serving.gateway,
+    "state": state.reading,
+    "tasks": state.recording,
     "run": machines.run_overhead,
     "loss": machines.power_loss,
     "recovery": supervisor.recovery,

@@ -8,7 +8,12 @@ from pathlib import Path
 
 from benchmarks import corpus
 from benchmarks.measuring import RAYKEEPER, Figures, cost_of, mib
+from raykeeper.archive.directory import DirectoryStore
+from raykeeper.archive.location import ensure_archive
+from raykeeper.collect.importing import import_log_dir
+from tests.doubles.sessions import SESSION, Session
 from tests.server.live_double import LiveDouble
+from tests.server.pages.visiting import write_state
 from tests.server.serving import Server, serving
 
 _CLIENTS = 20
@@ -32,6 +37,17 @@ def downloads(scratch: Path) -> Figures:
             )
 
 
+def many_tasks(scratch: Path) -> Figures:
+    store, session = DirectoryStore(scratch / "archive"), Session(scratch / "ray").start_node(head=True)
+    ensure_archive(store)
+    write_state(store, session, tasks=map(_task, range(100_000)))
+    import_log_dir(store, "c", session.logs)
+    for query in ("tasks/summarize", "tasks/summarize?summary_by=lineage", "tasks?detail=1&limit=10000"):
+        with serving(store.location, scratch / "said") as server:
+            cold, warm = (_seconds(server, f"/runs/c/{SESSION}/ray/api/v0/{query}") for _ in range(2))
+        yield f"100,000 tasks: {query}", f"{cold:.2f} s cold, {warm:.2f} s warm"
+
+
 def gateway(scratch: Path) -> Figures:
     with contextlib.ExitStack() as stack:
         live = stack.enter_context(LiveDouble().running())
@@ -41,15 +57,22 @@ def gateway(scratch: Path) -> Figures:
         yield "memory, with no run open", f"{mib(f'/proc/{server.process.pid}/status', 'VmRSS'):.0f} MiB"
 
 
+def _task(number: int) -> dict[str, object]:
+    names = {"name": f"step_{number % 10}", "type": "NORMAL_TASK", "job_id": "02000000"}
+    return {"task_id": f"{number:040x}02000000", "state": "FINISHED", "creation_time_ms": number + 1, **names}
+
+
 def _download(server: Server, path: str) -> int:
     with server.open(path) as response:
         return sum(map(len, iter(lambda: response.read(1 << 20), b"")))
 
 
 def _latency(server: Server) -> float:
-    def once() -> float:
-        started = time.perf_counter()
-        server.get("/api/version")
-        return time.perf_counter() - started
+    return statistics.median(_seconds(server, "/api/version") for _ in range(300))
 
-    return statistics.median(once() for _ in range(300))
+
+def _seconds(server: Server, path: str) -> float:
+    started = time.perf_counter()
+    if (reply := server.get(path)).status != 200:
+        raise RuntimeError(f"{path} gave {reply.status}")
+    return time.perf_counter() - started

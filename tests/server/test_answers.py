@@ -2,8 +2,11 @@
 
 import asyncio
 import http.client
+import json
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
@@ -14,10 +17,16 @@ from raykeeper.raycompat.state_summaries import summarise_lineage
 from raykeeper.server.access import Access
 from raykeeper.server.app import create_app
 from raykeeper.server.library import Library
-from tests.doubles.sessions import NODE, OTHER_NODE, SESSION
+from tests.doubles.sessions import NODE, OTHER_NODE, SESSION, WORKER
 from tests.server.serving import BEARER, add_run, session_name, write_job
+from tests.testbed.waiting import wait_until
 
 LOG = f"/api/v0/logs/file?node_id={NODE}&filename="
+_LOSS = (
+    f"Task ID: {'0' * 40}02000000 Worker ID: {WORKER} Node ID: {NODE} "
+    "Worker IP address: 10.0.0.1 Worker port: 1 Worker PID: 7"
+)
+WORKER_DIED = json.dumps({"message": _LOSS, "timestamp": 1_700_000_000}) + "\n"
 AWKWARD = 'é "quoted" \\ \x1b[31mred\x1b[0m 🙂\n' * 40_000
 
 
@@ -45,6 +54,19 @@ def test_a_job_known_only_from_logs_has_what_rays_clients_insist_on(serve, store
 
     assert [server.get(f"{root}/api/jobs/").json[0]["entrypoint"] for root in ("", run)] == ["", ""]
     assert server.get(f"{run}/api/jobs/j").json["driver_node_id"] == NODE
+
+
+def test_rays_client_accepts_rows_that_are_known_only_from_logs(serve, store, tmp_path):
+    add_run(store, tmp_path, "c", 1, {"j": "x\n"}, files={"events/event_RAYLET.log": WORKER_DIED})
+    script = """if True:
+        import sys
+        from ray.util import state
+        for kind in ("jobs", "nodes", "workers", "tasks", "cluster_events"):
+            assert getattr(state, f"list_{kind}")(sys.argv[1], detail=True), kind
+    """
+
+    environ = {**os.environ, "RAY_AUTH_MODE": "disabled"}
+    subprocess.run([sys.executable, "-c", script, serve("--no-auth").url], env=environ, check=True)
 
 
 def test_a_long_log_arrives_whole_by_every_route(serve, store, tmp_path):
@@ -104,6 +126,19 @@ def test_a_live_log_is_followed_until_its_run_ends(serve, session, record):
         session.append("job-driver-j.log", "last\n")
         recorder.stop()
         assert response.read() == b"last\n"
+
+
+def test_a_summary_keeps_up_with_its_run(serve, session, record):
+    recorder = record(session.start_node(head=True)).catch_up()
+    server = serve()
+
+    def counted():
+        return server.get(f"/runs/c/{SESSION}/ray/api/v0/tasks/summarize").result["num_filtered"]
+
+    assert counted() == 0
+    session.append("events/event_RAYLET.log", WORKER_DIED)
+    recorder.catch_up()
+    wait_until(lambda: counted() == 1)
 
 
 def test_a_damaged_log_is_never_passed_off_as_whole(serve, store, tmp_path):

@@ -11,8 +11,10 @@ import pytest
 
 import raykeeper
 from tests.launch.runs import SMALL, Runs, read_line
+from tests.server.live_double import LiveDouble
 from tests.server.serving import serving
 from tests.testbed.tools import require_tool
+from tests.testbed.waiting import wait_until
 
 QUESTIONS = Path(__file__).parents[1] / "server" / "questions.py"
 RAY = str(Path(sys.executable).with_name("ray"))
@@ -107,6 +109,7 @@ def world(tmp_path_factory):
     with serving(runs.archive, home / "serve.err", environ={"RAY_AUTH_TOKEN": token}) as server:
         (recorded,) = raykeeper.open_archive(runs.archive).runs()
         yield SimpleNamespace(
+            archive=runs.archive,
             server=server,
             url=f"{server.url}/runs/c/{recorded.id}/ray",
             gcs=server.said.read_text().partition("--id ID --address ")[2].split()[0],
@@ -142,6 +145,26 @@ def test_rays_commands_work_at_the_root(world):
     assert "going down" in ray("logs cluster job-driver-bad.log", world.gcs)
 
 
+def test_behind_a_later_cluster_a_job_id_that_repeats_leads_to_its_own_tasks(world, tmp_path):
+    with (
+        LiveDouble().running() as live,
+        serving(world.archive, tmp_path / "said", "--live", live.url, "--cluster", "c") as gateway,
+    ):
+        jobs = wait_until(lambda: gateway.get("/api/jobs/").json)
+        (job,) = (job["job_id"] for job in jobs if job["submission_id"] == "good")
+        own = f"filter_keys=job_id&filter_predicates=%3D&filter_values={job}"
+        (task,) = (t for t in gateway.get(f"/api/v0/tasks?{own}").result["result"] if t["state"] == "FAILED")
+
+        assert gateway.get(f"/api/jobs/{job.partition('~')[0]}").status == 404
+        assert gateway.get(f"/api/jobs/{job}").json["submission_id"] == "good"
+        assert gateway.get(f"/api/v0/tasks/summarize?{own}&summary_by=lineage").result["num_filtered"] == 6
+        assert gateway.get(f"/api/v0/logs/file?task_id={task['task_id']}").body == b"about to fail\n"
+        assert (
+            gateway.get(f"/logical/actors/{next(iter(world.live['actors'])).partition('/')[0]}").status == 200
+        )
+        assert gateway.get(f"/api/v0/tasks?{own}", {}).status == 401
+
+
 def test_every_page_of_rays_dashboard_shows_the_run_without_an_error(world):
     from playwright.sync_api import sync_playwright
 
@@ -153,7 +176,7 @@ def test_every_page_of_rays_dashboard_shows_the_run_without_an_error(world):
         "overview": "Started a ray job good",
         "jobs": "python job.py",
         f"jobs/{job['job_id']}": "the job is done",
-        f"jobs/{job['job_id']}/tasks/{failed['task_id']}": "TASK_EXECUTION_EXCEPTION",
+        f"jobs/{job['job_id']}/tasks/{failed['task_id']}": "Error stack trace",
         "actors": "Greeter",
         f"actors/{actor['actor_id']}": "Greeter.greet",
         "cluster": "(Head)",

@@ -22,6 +22,28 @@ BRIEF_COLUMNS = {
     "node_id worker_id worker_pid error_type",
     "workers": "worker_id is_alive worker_type exit_type node_id ip pid",
 }
+# Ray's clients refuse a whole list if one row lacks one of these, as a row known only from logs does.
+_BLANKS: dict[str, Row] = {
+    "actors": {
+        "class_name": "",
+        "job_id": "",
+        "num_restarts": 0,
+        "num_restarts_due_to_lineage_reconstruction": 0,
+        "num_restarts_due_to_node_preemption": 0,
+    },
+    "cluster_events": {"severity": "", "source_type": "", "event_id": ""},
+    "jobs": {"entrypoint": ""},
+    "nodes": {"node_ip": "", "node_name": "", "is_head_node": False, "resources_total": {}, "labels": {}},
+    "placement_groups": {"name": "", "creator_job_id": ""},
+    "tasks": {
+        "name": "",
+        "job_id": "",
+        "type": "NORMAL_TASK",
+        "func_or_class_name": "",
+        "parent_task_id": "",
+    },
+    "workers": {"is_alive": False, "worker_type": "WORKER", "node_id": "", "ip": "", "pid": 0},
+}
 _EVENT_FILTERS = ("event_id", "severity", "source_type")
 _MOST_FILTERS = 32
 _SHORT_REPLY = 1000
@@ -31,6 +53,10 @@ def parse_filters(keys: Sequence[str], predicates: Sequence[str], values: Sequen
     if not len(keys) == len(predicates) == len(values) <= _MOST_FILTERS:
         raise UsageError(f"Give at most {_MOST_FILTERS} filters, each with a key, a predicate and a value.")
     return list(zip(keys, predicates, values, strict=True))
+
+
+def filled(kind: str, row: Row) -> Row:
+    return {**row, **{column: blank for column, blank in _BLANKS[kind].items() if row.get(column) is None}}
 
 
 def brief(kind: str, rows: Sequence[Row]) -> list[Row]:

@@ -13,7 +13,7 @@ from raykeeper.raycompat.state import Row
 _DRIVER = "f" * 40
 _CREATION = "ACTOR_CREATION_TASK"
 _DEEPEST = 100  # JSON encoders and the front end recurse.
-_MOST_SIBLINGS = 10_000
+_MOST_SIBLINGS = 1000
 
 
 def summarise_actors(actors: Sequence[Row]) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def summarise_lineage(
         if key not in branches:
             created = task.get("creation_time_ms")
             branches[key] = _Branch(
-                _name(task), key, task["type"], created, {"type": "task", "id": link(key)}
+                _name(task), key, task["type"] or "NORMAL_TASK", created, {"type": "task", "id": link(key)}
             )
             parents[key] = task.get("parent_task_id")
             if actor and task["type"] in ("ACTOR_TASK", _CREATION):
@@ -166,7 +166,7 @@ def _name(task: Row) -> str:
 
 
 def _totals(tasks: Sequence[Row]) -> dict[str, int]:
-    kinds = Counter(task["type"] for task in tasks)
+    kinds = Counter(task["type"] or "NORMAL_TASK" for task in tasks)
     return {
         "total_tasks": kinds["NORMAL_TASK"],
         "total_actor_tasks": kinds["ACTOR_TASK"],

@@ -162,6 +162,8 @@ class _Gateway:
                 source = await self._earlier.node(request.query, session)
             return await logs.get_log(request, source, query)
 
+        if tag_in(request.query.get("task_id", "")):
+            return await self._fallback.archive_first(request, recall)
         return await self._fallback.live_first(request, recall)
 
     async def state(self, request: web.Request) -> web.StreamResponse:

@@ -15,6 +15,7 @@ from raykeeper.history.logfile import LogFile
 from raykeeper.history.selection import Selection
 from raykeeper.raycompat.log_api import driver_log_name
 from raykeeper.raycompat.state import Row, has_ended
+from raykeeper.raycompat.state_api import filled
 from raykeeper.server.answers.sending import Chunks, follow, send
 from raykeeper.server.answers.source import Source, encode
 from raykeeper.server.proxy import accept, cut_off
@@ -35,12 +36,7 @@ def job_in(run: Selection, name: str) -> Row:
     job = pick(run.view.state().rows("jobs").rows, name)
     if job is None:
         raise no_such_job(name)
-    return _with_entrypoint(_with_node(run, job))
-
-
-def _with_entrypoint(job: Row) -> Row:
-    """A job known only from logs has none, and Ray's clients refuse such a job."""
-    return {**job, "entrypoint": job.get("entrypoint") or ""}
+    return filled("jobs", _with_node(run, job))
 
 
 def _with_node(run: Selection, job: Row) -> Row:
@@ -56,7 +52,7 @@ def no_such_job(name: str) -> RefError:
 def marked(job: Row, key: RunKey) -> Row:
     """A job among those of other runs names its own."""
     metadata = {**(job.get("metadata") or {}), RUN_KEY: "/".join(key)}
-    return {**_with_entrypoint(job), "metadata": metadata}
+    return {**filled("jobs", job), "metadata": metadata}
 
 
 def driver_log(run: Selection, job: Row) -> LogFile | None:
@@ -72,7 +68,7 @@ def driver_log(run: Selection, job: Row) -> LogFile | None:
 
 async def list_jobs(request: web.Request, source: Source) -> web.Response:
     return await source.answer(
-        lambda run: [_with_entrypoint(job) for job in run.view.state().rows("jobs").rows]
+        lambda run: [filled("jobs", job) for job in run.view.state().rows("jobs").rows]
     )
 
 

@@ -6,11 +6,13 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from aiohttp import web
 from msgspec.structs import asdict
 
 from raykeeper.errors import UsageError
+from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Selection
 from raykeeper.raycompat import state_summaries
 from raykeeper.raycompat.state import Filter, Row, compile_filter
@@ -19,6 +21,7 @@ from raykeeper.raycompat.state_api import (
     MOST_ROWS,
     brief,
     event_rows,
+    filled,
     listing,
     parse_filters,
 )
@@ -27,6 +30,8 @@ from raykeeper.server.answers.source import Source, encode, flag, json_reply, nu
 
 _REPEATING_IDS = ("job_id", "task_id")
 _MOST_IN_A_TIMELINE = 100_000
+_MOST_SUMMARIES = 16
+_summaries: WeakKeyDictionary[RunView, dict[str, tuple[int, bytes]]] = WeakKeyDictionary()
 
 
 async def list_rows(
@@ -41,7 +46,10 @@ async def list_rows(
         rows += [_tagged(row, source) for row in page[2]] if source.tagged else page[2]
 
     def work() -> bytes:
-        return encode(listing(rows if flag(request, "detail") else brief(kind, rows), total, matched, notes))
+        whole = [filled(kind, row) for row in rows]
+        return encode(
+            listing(whole if flag(request, "detail") else brief(kind, whole), total, matched, notes)
+        )
 
     return json_reply(await asyncio.to_thread(work))
 
@@ -49,6 +57,20 @@ async def list_rows(
 async def summarise(
     request: web.Request, sources: Sequence[Source], notes: Sequence[str] = ()
 ) -> web.Response:
+    """The front end asks again every few seconds, so one run's answer is kept until the run changes."""
+    if len(sources) != 1:
+        return json_reply(await _summary(request, sources, notes))
+    view, revision = await sources[0].ask(lambda run: (run.view, run.view.revision))
+    known, question = _summaries.setdefault(view, {}), request.raw_path
+    if question not in known or known[question][0] != revision:
+        known[question] = revision, await _summary(request, sources, notes)
+    answer = known[question][1]
+    if len(known) > _MOST_SUMMARIES:
+        del known[next(iter(known))]
+    return json_reply(answer)
+
+
+async def _summary(request: web.Request, sources: Sequence[Source], notes: Sequence[str]) -> bytes:
     kind, by = request.match_info["kind"], request.query.get("summary_by")
     if kind == "tasks" and by not in (None, "func_name", "task_name", "lineage"):
         raise UsageError('summary_by must be one of "func_name", "task_name", or "lineage".')
@@ -67,7 +89,7 @@ async def summarise(
             summary = state_summaries.summarise_tasks(rows)
         return encode(listing({"node_id_to_summary": {"cluster": summary}}, len(rows), len(rows), notes))
 
-    return json_reply(await asyncio.to_thread(work))
+    return await asyncio.to_thread(work)
 
 
 async def timeline(request: web.Request, source: Source) -> web.Response:
