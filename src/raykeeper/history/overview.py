@@ -120,7 +120,7 @@ def describe_nodes(key: RunKey, place: Place, now: float) -> list[Node]:
             ip=record.get("ip") or facts.get("ip"),
             started=place.started,
             last_seen=place.last_seen,
-            facts={**facts, **{k: v for k, v in record.items() if k in ("ray_version", "host", "ip")}},
+            facts=_facts_of(place, record),
         )
         for record in place.node_records
     ]
@@ -135,20 +135,32 @@ def run_ending(places: Sequence[Place], now: float) -> Ending | None:
     return ending_of(last.state(now), when, seal=seal.reason if seal else None, early=last.left_early)
 
 
-def summarised_jobs(places: Sequence[Place], facts: Mapping[str, str], now: float) -> list[Row]:
+def run_facts(places: Sequence[Place]) -> Mapping[str, str]:
+    """Those of its newest head."""
+    heads = [
+        _facts_of(place, node)
+        for place in places
+        for node in place.node_records
+        if node.get("role") == "head"
+    ]
+    return heads[-1] if heads else places[0].facts
+
+
+def _facts_of(place: Place, node: Mapping[str, str]) -> dict[str, str]:
+    return {**place.facts, **{k: v for k, v in node.items() if k in ("ray_version", "host", "ip")}}
+
+
+def summarised_jobs(places: Sequence[Place], now: float) -> list[Row]:
     heard = sorted((one for place in places for one in place.heard), key=lambda one: one.at)
     accounts = [row for one in heard for row in one.summary.tables.get("jobs", ())]
-    return settle_jobs(accounts, run_ending(places, now), facts) if accounts else []
+    return settle_jobs(accounts, run_ending(places, now), run_facts(places)) if accounts else []
 
 
-def describe_run(key: RunKey, places: Sequence[Place], now: float) -> Run:
+def describe_run(key: RunKey, places: Sequence[Place], jobs: Sequence[Row], now: float) -> Run:
     """A run goes on without a node that it lost, so the directory that was heard from last decides."""
     states = [place.state(now) for place in places]
     nodes = [node for place in places for node in describe_nodes(key, place, now)]
-    heads = [node.facts for node in nodes if node.role == "head"]
     last = max(places, key=lambda place: place.heard[-1].at)
-    facts = heads[-1] if heads else places[0].facts
-    jobs = summarised_jobs(places, facts, now)
     return Run(
         id=key.run,
         cluster=key.cluster,
@@ -160,7 +172,7 @@ def describe_run(key: RunKey, places: Sequence[Place], now: float) -> Run:
         files=sum(place.newest.files for place in places),
         size=sum(place.newest.size for place in places),
         gaps=sum(place.newest.gaps + place.left_early for place in places) + states.count("silent"),
-        facts=facts,
+        facts=run_facts(places),
         jobs=len(jobs),
         outcomes=dict(Counter(job["status"] for job in jobs)),
     )

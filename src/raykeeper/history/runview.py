@@ -28,7 +28,7 @@ class RunView:
         self._opened: dict[frozenset[str], LogDirectory] = {}
 
     def describe(self) -> Run:
-        return describe_run(self.key, self.places, time.time())
+        return describe_run(self.key, self.places, self.jobs(), time.time())
 
     def state(self) -> RunState:
         if None not in self._states:
@@ -47,7 +47,7 @@ class RunView:
         """In brief, from the summaries. One that had to be rebuilt lists no jobs, so then from the state."""
         if any("jobs" not in place.newest.tables for place in self.places):
             return self.state().rows("jobs").rows
-        return summarised_jobs(self.places, self.describe().facts, time.time())
+        return summarised_jobs(self.places, time.time())
 
     def logs_of_worker(self, worker: str) -> list[LogFile]:
         few = len(self.places) <= FEW_PLACES

@@ -12,7 +12,7 @@ from raykeeper.history.accounts import Accounts
 from raykeeper.history.endings import Ending, end_row, settle_jobs
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.model import Gap
-from raykeeper.history.overview import Place, run_ending
+from raykeeper.history.overview import Place, run_ending, run_facts
 from raykeeper.history.tasktable import TaskTable
 from raykeeper.raycompat.clues import length_of_markers
 from raykeeper.raycompat.events import lease_in
@@ -165,7 +165,7 @@ class RunState:
             known = [*(self._collected_nodes(recorded) if kind == "nodes" else ())]
             known += [*accounts.implied(kind, recorded), *recorded]
             if kind == "jobs":
-                self._tables[kind] = settle_jobs(known, self._ending, self._view.describe().facts)
+                self._tables[kind] = settle_jobs(known, self._ending, run_facts(self._view.places))
             else:
                 rows = self._settle(kind, known)
                 self._tables[kind] = sorted(rows, key=lambda row: row.get(schema.started) or 0)[::-1]
