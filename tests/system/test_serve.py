@@ -178,7 +178,7 @@ def test_every_page_of_rays_dashboard_shows_the_run_without_an_error(world):
         f"jobs/{job['job_id']}": "the job is done",
         f"jobs/{job['job_id']}/tasks/{failed['task_id']}": "Error stack trace",
         "actors": "Greeter",
-        f"actors/{actor['actor_id']}": "Greeter.greet",
+        f"actors/{actor['actor_id']}": ":actor_name:Greeter",
         "cluster": "(Head)",
         f"cluster/nodes/{node}": "Boot Time",
         "logs": node,
