@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from raykeeper.archive.catalog import Heard
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.records import IMPORTED, STOPPED, Summary
-from raykeeper.history.endings import Ending, ending_of, settle_jobs
+from raykeeper.history.endings import RUN_ENDED, Ending, ending_of, settle_jobs
 from raykeeper.history.model import Node, Run, State
 from raykeeper.raycompat.state import Row
 
+CUT_OFF = "CUT_OFF"
 _BEATS_TO_SILENCE = 3
 
 
@@ -156,6 +157,11 @@ def summarised_jobs(places: Sequence[Place], now: float) -> list[Row]:
     return settle_jobs(accounts, run_ending(places, now), run_facts(places)) if accounts else []
 
 
+def outcome_of(job: Row) -> str:
+    """Ray's status, or CUT_OFF for a job that merely ended with its run."""
+    return CUT_OFF if job.get("error_type") == RUN_ENDED else job.get("status") or "UNKNOWN"
+
+
 def describe_run(key: RunKey, places: Sequence[Place], jobs: Sequence[Row], now: float) -> Run:
     """A run goes on without a node that it lost, so the directory that was heard from last decides."""
     states = [place.state(now) for place in places]
@@ -174,5 +180,5 @@ def describe_run(key: RunKey, places: Sequence[Place], jobs: Sequence[Row], now:
         gaps=sum(place.newest.gaps + place.left_early for place in places) + states.count("silent"),
         facts=run_facts(places),
         jobs=len(jobs),
-        outcomes=dict(Counter(job["status"] for job in jobs)),
+        outcomes=dict(Counter(map(outcome_of, jobs))),
     )

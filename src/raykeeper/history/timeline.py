@@ -21,6 +21,7 @@ from raykeeper.history.selection import Kind, Selection
 from raykeeper.raycompat.daemons import DASHBOARD
 from raykeeper.raycompat.events import rows_in
 from raykeeper.raycompat.layout import EVENTS_LOG
+from raykeeper.raycompat.phrases import event_title, node_died, node_left
 from raykeeper.raycompat.state import Row
 
 Ending = Literal["live", "ended", "died", "silent"]
@@ -39,10 +40,6 @@ _JOURNAL_EVENTS: dict[str, tuple[str, Severity]] = {
     "gave-up": ("gave up", "failure"),
 }
 _EVENT_SEVERITIES: dict[str, Severity] = {"FATAL": "failure", "ERROR": "failure", "WARNING": "warning"}
-_LEFT = ("Expected termination", "Terminated due to")
-_DIED = "Unexpected termination"
-_NODE_REMOVED = "RAY_NODE_REMOVED"
-_EVENT_TITLES = {"RAY_WORKER_FAILURE": "worker died"}
 
 
 @dataclass(frozen=True)
@@ -145,7 +142,7 @@ def _with_row(life: Life, row: Row) -> Life:
     """Only Ray's own account has resources. Other rows are inferred, and know no better than `life`."""
     if row["resources_total"] is not None:
         life = replace(life, start=_seconds(row["start_time_ms"]) or life.start)
-    if (reason := row["state_message"] or "").startswith(_LEFT):
+    if node_left(reason := row["state_message"] or ""):
         life = replace(life, end=_seconds(row["end_time_ms"]) or life.end, ending="ended", reason=reason)
     return replace(life, end=max(life.start, life.end))
 
@@ -187,7 +184,7 @@ def _journal(log: LogFile) -> Iterator[Moment]:
 def _node_deaths(rows: Iterable[Row]) -> Iterator[Moment]:
     for row in rows:
         reason, end = row.get("state_message") or "", _seconds(row.get("end_time_ms"))
-        if row.get("state") == "DEAD" and end and reason.startswith(_DIED):
+        if row.get("state") == "DEAD" and end and node_died(reason):
             yield Moment(end, "node died", "failure", reason, row["node_id"])
 
 
@@ -195,9 +192,7 @@ def _events(events: Iterable[Row]) -> Iterator[Moment]:
     for event in events:
         severity = _EVENT_SEVERITIES.get(str(event.get("severity")))
         time = _seconds(event["timestamp"], per_second=1)
-        label = str(event.get("label") or event.get("severity"))
-        if severity and time and label != _NODE_REMOVED:  # The table of nodes has that one.
-            what = _EVENT_TITLES.get(label) or label.removeprefix("RAY_").replace("_", " ").lower()
+        if severity and time and (what := event_title(event)):
             text, worker = event["message"].replace("\\n", "\n"), event["custom_fields"].get("worker_id")
             for kind, row in rows_in(event):
                 if kind == "workers":  # Ray's message begins with a paragraph that is always the same.

@@ -8,7 +8,7 @@ from raykeeper.history.timeline import Life, Moment, Timeline
 from raykeeper.server.pages import requests
 from raykeeper.server.pages.chart import MOST_LANES, lay_out
 from tests.doubles.sessions import NODE, OTHER_WORKER, SESSION, WORKER, Session
-from tests.server.pages.visiting import write_state
+from tests.server.pages.visiting import section, write_state
 
 MARKUP = "<script>alert(1)</script>"
 TASK, ACTOR = "e5" * 24, "f6" * 16
@@ -55,12 +55,6 @@ def troubled(session, store, take):
         workers=[{**where, "pid": 100, "is_alive": False, "exit_type": "SYSTEM_ERROR", "exit_detail": "EOF"}],
     )
     return take()
-
-
-def section(page, name):
-    return page._replace(
-        body=b"<main" + page.body.partition(f'id="{name}"'.encode())[2].split(b"</section")[0]
-    )
 
 
 def test_an_empty_archive_says_how_to_fill_it(get):
@@ -123,6 +117,16 @@ def test_what_failed_by_itself_comes_before_what_merely_ended(troubled, get):
     assert re.findall("Crasher|Retiree", get(f"{troubled}?show=actors").text) == ["Crasher", "Retiree"]
 
 
+def test_a_job_that_ended_with_its_run_is_not_counted_as_failed(session, store, take, get):
+    write_state(store, session.start_node(head=True), jobs=[{"submission_id": "long", "status": "RUNNING"}])
+    take()
+    assert "1 job cut off" in get("/").text
+    assert "1 failed job" not in get("/").text
+    assert "No runs match" in get("/?state=with+failed+jobs").text
+    assert get("/jobs?status=cut+off").links("long")
+    assert not get("/jobs?status=failed").links("long")
+
+
 def test_gaps_are_shown_on_the_run_and_on_its_logs(session, take, get):
     session.start_node().append("app.log.5", "the oldest that is left\n")
     run = take()
@@ -145,7 +149,8 @@ def test_pages_hold_no_markup_of_the_user_and_nothing_that_their_policy_forbids(
         assert not re.search(r"<script(?! src)|<style| style=| on\w+=|https?://", page.html)
         for asset in re.findall(r'"(/assets/[^"]+)"', page.html):
             assert get(asset).body
-    assert get(troubled).text.count(MARKUP) == 2
+    for name in ("jobs", "tasks"):
+        assert MARKUP in section(get(troubled), name).text
 
 
 def test_the_pages_do_not_import_ray():

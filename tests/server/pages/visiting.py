@@ -21,6 +21,7 @@ from raykeeper.archive.records import IMPORTED, MAX_FRAME, Life, Seal, Stream
 from raykeeper.archive.segment import SegmentBuilder
 from raykeeper.archive.writer import Writer
 from raykeeper.history.accounts import STATE_CHANNEL
+from raykeeper.history.witnessed import CHANNEL as WITNESS_CHANNEL
 from raykeeper.raycompat.tasks import task_from_row
 from raykeeper.server.library import LIBRARY, Library
 from raykeeper.server.pages import add_pages
@@ -57,6 +58,12 @@ class Reply(NamedTuple):
         return [
             urljoin(self.url, html.unescape(href)) for href, text in found if _text(text).strip() == label
         ]
+
+
+def section(page, name):
+    return page._replace(
+        body=b"<main" + page.body.partition(f'id="{name}"'.encode())[2].split(b"</section")[0]
+    )
 
 
 def _text(markup):
@@ -104,13 +111,31 @@ def serving(location):
 
 def write_state(store, session, cluster="c", node=NODE, **tables):
     """Store Ray's rows as a head's recorder would have. Import the session's logs afterwards."""
+
+    def records(kind, rows):
+        return map(task_from_row, rows) if kind == "tasks" else ({"time": now, "row": row} for row in rows)
+
+    now = _first_write(session)
+    streams = {f"{kind}/{{writer}}": records(kind, rows) for kind, rows in tables.items()}
+    _write(store, session, cluster, node, STATE_CHANNEL, streams, tables.get("jobs", []))
+
+
+def write_witness(store, session, cluster="c", node=NODE, **streams):
+    """Store `exits`, `samples` and `sight` as a collector would have."""
+    _write(store, session, cluster, node, WITNESS_CHANNEL, streams, [])
+
+
+def _first_write(session):
+    return min(path.stat().st_mtime for path in session.logs.iterdir())
+
+
+def _write(store, session, cluster, node, channel, streams, jobs):
     ensure_archive(store)
     writer, segment = Writer(store, RunKey(cluster, session.logs.parent.name), new_id()), SegmentBuilder()
-    now = min(path.stat().st_mtime for path in session.logs.iterdir())
-    for kind, rows in tables.items():
-        records = map(task_from_row, rows) if kind == "tasks" else ({"time": now, "row": row} for row in rows)
+    now = _first_write(session)
+    for pattern, records in streams.items():
         data = b"".join(msgspec.json.encode(record) + b"\n" for record in records)
-        name = f"{kind}/{writer.id}"
+        name = pattern.format(writer=writer.id)
         sizes = {"size": len(data), "seen": len(data)}
         stream = Stream(
             id=new_id(),
@@ -119,7 +144,7 @@ def write_state(store, session, cluster="c", node=NODE, **tables):
             name=name,
             path=name,
             born=0,
-            channel=STATE_CHANNEL,
+            channel=channel,
             **sizes,
         )
         segment.streams.append(stream)
@@ -137,6 +162,4 @@ def write_state(store, session, cluster="c", node=NODE, **tables):
     writer.append(segment.finish())
     summary = summarise(life, segment.streams, flushes=1, gaps=0)
     anything = {"task": [""], "actor": [""]}
-    writer.publish(
-        msgspec.structs.replace(summary, prefixes=anything, tables={"jobs": tables.get("jobs", [])})
-    )
+    writer.publish(msgspec.structs.replace(summary, prefixes=anything, tables={"jobs": jobs}))

@@ -5,12 +5,10 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from raykeeper.history.endings import RUN_ENDED
+from raykeeper.history.overview import outcome_of
+from raykeeper.raycompat.failures import is_intended
 from raykeeper.raycompat.state import Row
 from raykeeper.server.pages.links import dashboard_url, output_url
-
-# How Ray words the end of an actor that was told to end, or was no longer needed.
-_INTENDED = ("INTENDED_", "`ray.kill`", "all references to the actor were removed", "job has finished")
 
 
 @dataclass(frozen=True)
@@ -42,14 +40,14 @@ class Casualty:
 
 def job(cluster: str, run: str, row: Row) -> Job:
     kind = "submission" if row.get("submission_id") else "job"
-    name, status = row.get(f"{kind}_id") or "", row.get("status") or "unknown"
+    name, status = row.get(f"{kind}_id") or "", outcome_of(row)
     started, ended = ((row.get(key) or 0) / 1000 for key in ("start_time", "end_time"))
     ended = ended or (time.time() if status == "RUNNING" else 0)
     return Job(
         id=name,
         cluster=cluster,
         run=run,
-        status="cut off" if row.get("error_type") == RUN_ENDED else status,
+        status=_words(status),
         entrypoint=row.get("entrypoint") or "",
         message="" if status in ("SUCCEEDED", "RUNNING") else row.get("message") or "",
         started=started,
@@ -84,7 +82,7 @@ def dead_actor(cluster: str, run: str, row: Row, run_ended: str) -> Casualty:
         kind=_words(cause.get("reason")),
         message=message,
         log_url=output_url(cluster, run, actor=row["actor_id"]) if row.get("pid") else None,
-        intended=message in ("", run_ended) or any(words in message for words in _INTENDED),
+        intended=message in ("", run_ended) or is_intended(message),
     )
 
 
@@ -97,7 +95,7 @@ def dead_worker(cluster: str, run: str, row: Row, run_ended: str) -> Casualty:
         kind=_words(exit_type),
         message=message,
         log_url=output_url(cluster, run, worker=row["worker_id"]),
-        intended=exit_type.startswith("INTENDED_") if exit_type else message in ("", run_ended),
+        intended=is_intended(exit_type) if exit_type else message in ("", run_ended),
     )
 
 

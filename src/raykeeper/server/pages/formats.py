@@ -47,6 +47,11 @@ def size(count: float) -> str:
     return f"{count:.1f} TB"
 
 
+def memory(count: int) -> str:
+    """In the units of a verdict, and of the limits that people set."""
+    return f"{count / 2**30:.1f} GiB" if count >= 1 << 30 else f"{count / 2**20:.0f} MiB"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -7,12 +7,13 @@ from typing import get_args
 from aiohttp import web
 
 from raykeeper.history.model import State
+from raykeeper.history.overview import outcome_of
 from raykeeper.server.library import LIBRARY
 from raykeeper.server.pages import entries
 from raykeeper.server.pages.rendering import page
 from raykeeper.server.pages.requests import mentions, paged
 
-_JOB_STATUSES = ("failed", "running", "succeeded", "stopped", "pending")
+_JOB_STATUSES = ("failed", "cut off", "running", "succeeded", "stopped", "pending")
 _WITH_FAILED_JOBS = "with failed jobs"
 _SEARCHED_COLUMNS = ("submission_id", "job_id", "entrypoint", "message", "cluster", "run")
 
@@ -45,7 +46,7 @@ async def jobs_page(request: web.Request) -> web.Response:
         job
         for job in jobs
         if cluster in ("", job["cluster"])
-        and status.upper() in ("", job["status"])
+        and status.upper().replace(" ", "_") in ("", outcome_of(job))
         and mentions(words, *(job.get(column) for column in _SEARCHED_COLUMNS))
     ]
     shown = paged(request, chosen)

@@ -50,6 +50,7 @@ _TEMPLATES.filters.update(
     counted=formats.counted,
     duration=formats.duration,
     gist=formats.gist,
+    memory=formats.memory,
     painted=painted,
     size=formats.size,
     thousands="{:,}".format,

@@ -22,6 +22,7 @@ from raykeeper.server.pages.entries import Casualty
 from raykeeper.server.pages.files import by_interest, machines
 from raykeeper.server.pages.rendering import page
 from raykeeper.server.pages.requests import PAGE_ROWS, Paged, in_run, number_in, paged
+from raykeeper.server.pages.verdict import explain
 
 T = TypeVar("T")
 
@@ -72,6 +73,7 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
         "run.html",
         run=selection.run,
         show=show,
+        verdict=None if show else explain(selection),
         chart=lay_out(story),
         machines={**machines(selection), **{life.node: life.host or life.ip for life in story.lives}},
         damage=list(dict.fromkeys(state.damage())),

@@ -1,0 +1,94 @@
+"""What `why` says of a run, with links to its evidence. It is worked out once for each revision."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from raykeeper.diagnose.model import Finding, Quote
+from raykeeper.diagnose.telling import where
+from raykeeper.diagnose.why import why
+from raykeeper.history.logdir import LogDirectory
+from raykeeper.history.logfile import LogFile
+from raykeeper.history.model import Gap
+from raykeeper.history.runview import RunView
+from raykeeper.history.selection import Selection
+from raykeeper.history.witnessed import samples, witnessed
+from raykeeper.server.pages.links import log_url
+from raykeeper.server.pages.memory import Plot, plot_memory
+
+MOST_FINDINGS = 10
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Citation:
+    where: str
+    text: str
+    url: str | None
+
+
+@dataclass(frozen=True)
+class Explained:
+    finding: Finding
+    evidence: Sequence[Citation]
+    plot: Plot | None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`unseen` has the gaps that only `why` knows of: the page lists the others."""
+
+    findings: Sequence[Explained] = ()
+    left_out: int = 0
+    unseen: Sequence[Gap] = ()
+    error: str | None = None
+
+
+# An entry goes when the library closes its run, so it must not refer to that run.
+_known: weakref.WeakKeyDictionary[RunView, tuple[int, Explanation]] = weakref.WeakKeyDictionary()
+
+
+def explain(selection: Selection) -> Explanation:
+    """Never raises: the rest of the page is most needed when the diagnosis fails."""
+    view = selection.view
+    if view not in _known or _known[view][0] != view.revision:
+        try:
+            _known[view] = view.revision, _explain(selection)
+        except Exception as error:
+            _log.exception("Could not diagnose %s", view.key.run)
+            # Not remembered, since the store may answer next time.
+            return Explanation(error=f"{type(error).__name__}: {error}")
+    return _known[view][1]
+
+
+def _explain(selection: Selection) -> Explanation:
+    verdict = why(selection)
+    if not verdict.findings:
+        return Explanation()
+    directories = selection.view.open(selection.view.places)
+    logs = {log.id: log for directory in directories for log in directory.logs}
+    findings = [
+        Explained(found, [_cite(quote, logs) for quote in found.evidence], _plot(found, directories))
+        for found in verdict.findings[:MOST_FINDINGS]
+    ]
+    listed = set(selection.gaps())
+    unseen = [gap for gap in verdict.gaps if gap not in listed and gap.reason != "damage"]
+    return Explanation(findings, len(verdict.findings) - len(findings), unseen)
+
+
+def _cite(quote: Quote, logs: Mapping[str, LogFile]) -> Citation:
+    log = logs.get(quote.source)
+    # A quote without a number is from near the end, which is where a log opens.
+    url = log_url(log, line=quote.line) + ("#here" if quote.line else "") if log else None
+    return Citation(where(quote), quote.text, url)
+
+
+def _plot(found: Finding, directories: Sequence[LogDirectory]) -> Plot | None:
+    for directory in directories:
+        if found.pid and any(node["id"] == found.node for node in directory.nodes):
+            return plot_memory(found.pid, found.time, witnessed(directory).exits, samples(directory))
+    return None
