@@ -8,7 +8,8 @@ from typing import NamedTuple
 from raykeeper.diagnose.passage import Passage, shorten
 
 _EXCEPTION = re.compile(
-    r"(?P<type>(?:[A-Za-z_]\w{0,80}\.){0,10}(?:[A-Z]\w{0,80})?(?:Error|Exception|Exit|Interrupt|Timeout|StopIteration))"
+    r"(?P<type>(?:[A-Za-z_]\w{0,80}\.){0,10}(?:[A-Z]\w{0,80})?"
+    r"(?:Error|Exception|Exit|Interrupt|Timeout|StopIteration))"
     r"(?:\((?P<inner>[\w.]{1,200})\))?(?::(?P<message>.*)|\s*$)"
 )
 _ANY_EXCEPTION = re.compile(r"(?P<type>[A-Za-z_][\w.]{0,200})(?P<inner>)(?::(?P<message>.*)|\s*$)")

@@ -20,7 +20,8 @@ CAUSES = (
                 "possible",
             ),
         ],
-        to_settle="The head's gcs_server.out. If it goes on past this time, the network was at fault instead.",
+        to_settle="The head's gcs_server.out. If it goes on past this time, the network was at fault "
+        "instead.",
     ),
     Cause(
         "gcs-unreachable",
@@ -30,11 +31,13 @@ CAUSES = (
         Depth.PROCESS + 3,
         [
             Sign(
-                r"(?:failed|unable) to connect to (?:the )?gcs (?:\(ray head\) )?at (?:address )?(?P<address>[\w.:-]{1,260}?:\d{2,5})",
+                r"(?:failed|unable) to connect to (?:the )?gcs (?:\(ray head\) )?at (?:address )?"
+                r"(?P<address>[\w.:-]{1,260}?:\d{2,5})",
                 says="The GCS at {address} cannot be reached.",
             ),
             Sign(
-                "(?:failed|unable) to connect to (?:the )?gcs|timed out while waiting for gcs to become available"
+                "(?:failed|unable) to connect to (?:the )?gcs"
+                "|timed out while waiting for gcs to become available"
             ),
             Sign("failed to get cluster id from gcs|failed to connect to ray cluster at|gcs is unavailable"),
             Sign(
@@ -55,7 +58,8 @@ CAUSES = (
         Depth.RESOURCE + 2,
         [
             Sign(
-                "failed to connect to the default ray cluster address|previous ray instance that has since crashed"
+                "failed to connect to the default ray cluster address"
+                "|previous ray instance that has since crashed"
             ),
             Sign(
                 r"(?<!ray_address)(?<!address\.\.\.)connecting to existing ray cluster at address.{0,600}?"
@@ -79,7 +83,8 @@ CAUSES = (
     ),
     Cause(
         "session-name-mismatch",
-        "A new head found another session's name where it keeps its state. Usually another head has its port.",
+        "A new head found another session's name where it keeps its state. Usually another head has its "
+        "port.",
         "Stop the other head or choose another `--port`. With Redis, give each cluster its own "
         "`RAY_external_storage_namespace`.",
         Depth.RESOURCE + 3,
@@ -107,13 +112,16 @@ CAUSES = (
             Sign("failed to setup encrypted redis|could not establish connection to redis"),
             Sign(r"(?:failed|unable) to connect to redis|redis\.exceptions\.(?:connection|timeout)error"),
             Sign(
-                r"failed to (?:get response|resolve dns).{0,200}?redis|redis.{0,60}?connection (?:lost|refused|closed)"
+                r"failed to (?:get response|resolve dns).{0,200}?redis"
+                r"|redis.{0,60}?connection (?:lost|refused|closed)"
             ),
             Sign(
-                r"readonly you can't write against|failed to connect to redis due to|redis is not (?:available|leader)"
+                r"readonly you can't write against|failed to connect to redis due to"
+                r"|redis is not (?:available|leader)"
             ),
             Sign(
-                r"redis_(?:context|client|async_context|store_client)\.cc.{0,8}?(?:check failed|didn't get reply|an unexp)"
+                r"redis_(?:context|client|async_context|store_client)\.cc.{0,8}?"
+                r"(?:check failed|didn't get reply|an unexp)"
             ),
             Sign(r"redis (?:request|command) \[.{0,200}?failed|failed to get redis (?:reply|info)"),
         ],
@@ -121,15 +129,18 @@ CAUSES = (
     Cause(
         "redis-auth",
         "Redis refused Ray's user name, password or command.",
-        "Give the head the right `--redis-username` and `--redis-password`, and allow that user every command.",
+        "Give the head the right `--redis-username` and `--redis-password`, and allow that user every "
+        "command.",
         Depth.RESOURCE + 1,
         [
             Sign("wrongpass|noauth authentication|noauth hello|noperm (?:this user|user|no permissions)"),
             Sign(
-                r"err invalid password|called without any password configured|client sent auth, but no password"
+                r"err invalid password|called without any password configured"
+                r"|client sent auth, but no password"
             ),
             Sign(
-                r"redis\.exceptions\.authenticationerror|redis.{0,80}?(?:invalid password|authentication required)"
+                r"redis\.exceptions\.authenticationerror"
+                r"|redis.{0,80}?(?:invalid password|authentication required)"
             ),
         ],
     ),
@@ -144,7 +155,8 @@ CAUSES = (
             Sign("(?:missing|invalid) authentication token|authentication token is missing or incorrect"),
             Sign(r"ray\.exceptions\.authenticationerror|token authentication is enabled but"),
             Sign(
-                r"(?:status(?: code)?|error):? 40[13].{0,200}?(?::8265|/api/(?:jobs|v0|version))|401 unauthorized"
+                r"(?:status(?: code)?|error):? 40[13].{0,200}?(?::8265|/api/(?:jobs|v0|version))"
+                r"|401 unauthorized"
             ),
             Sign(r"statuscode\.unauthenticated|authenticationerror", "possible", depth=Depth.WARNING),
         ],

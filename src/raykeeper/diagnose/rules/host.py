@@ -34,9 +34,11 @@ CAUSES = (
         [
             Sign(
                 r"the cluster was started with: ray: (?P<ray>[\w.+]{1,30}?) python: (?P<python>[\d.]{1,12})"
-                r".{0,300}?started with: ray: (?P<our_ray>[\w.+]{1,30}?) python: (?P<our_python>\d\.\d{1,2}\.\d{1,2})",
+                r".{0,300}?started with: ray: (?P<our_ray>[\w.+]{1,30}?) python: "
+                r"(?P<our_python>\d\.\d{1,2}\.\d{1,2})",
                 "certain",
-                "The cluster has Ray {ray} on Python {python}, and this process Ray {our_ray} on Python {our_python}.",
+                "The cluster has Ray {ray} on Python {python}, and this process Ray {our_ray} on Python "
+                "{our_python}.",
             ),
             Sign("version mismatch: the cluster was started with", "certain"),
             Sign(
@@ -60,7 +62,8 @@ CAUSES = (
         Depth.RESOURCE,
         [
             Sign(
-                rf"(?:permission denied|operation not permitted|read-only file system): ['\"](?P<path>{_RAY_PATH})['\"]",
+                rf"(?:permission denied|operation not permitted|read-only file system): ['\"]"
+                rf"(?P<path>{_RAY_PATH})['\"]",
                 says="This user may not write to {path}.",
             ),
             Sign(r"in (?:try_to_create_directory|_init_temp).{0,600}?permissionerror"),
@@ -99,10 +102,12 @@ CAUSES = (
         Depth.RESOURCE,
         [
             Sign(
-                r"(?:thread|fork(?:: retry)?|what\(\)): resource temporarily unavailable|pthread_create.{0,60}?failed"
+                r"(?:thread|fork(?:: retry)?|what\(\)): resource temporarily unavailable"
+                r"|pthread_create.{0,60}?failed"
             ),
             Sign(
-                r"can't start new thread|rlimit_nproc|thread creation failed|(?:unable|failed) to (?:create|spawn) (?:new )?(?:native )?thread"
+                r"can't start new thread|rlimit_nproc|thread creation failed"
+                r"|(?:unable|failed) to (?:create|spawn) (?:new )?(?:native )?thread"
             ),
             Sign(r"blockingioerror: \[errno 11\]|resource temporarily unavailable \[ system:11"),
         ],
@@ -134,7 +139,8 @@ CAUSES = (
         Depth.PROCESS - 1,
         [
             Sign(
-                r"this node has an ip address of .{1,100}?(?:can ?not find|but we cannot find|could not find)",
+                r"this node has an ip address of .{1,100}?"
+                r"(?:can ?not find|but we cannot find|could not find)",
                 "possible",
             ),
             Sign(r"cannot assign requested address|\[errno 99\]|none of the raylets.{0,60}?match"),

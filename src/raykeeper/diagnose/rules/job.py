@@ -11,12 +11,14 @@ CAUSES = (
         Depth.LIBRARY + 1,
         [
             Sign(
-                r"no matching distribution found for (?P<package>[\w.\[\]=<>-]{1,100}?)(?:$|\[notice|error|warning)",
+                r"no matching distribution found for (?P<package>[\w.\[\]=<>-]{1,100}?)"
+                r"(?:$|\[notice|error|warning)",
                 says="The runtime_env needs {package}, which pip cannot find.",
             ),
             Sign("runtimeenvsetuperror|runtime_env setup failed|runtime_env_setup_failed"),
             Sign(
-                "failed to (?:set ?up|create) (?:the )?runtime env|runtime env(?:ironment)? (?:creation|setup) failed"
+                "failed to (?:set ?up|create) (?:the )?runtime env"
+                "|runtime env(?:ironment)? (?:creation|setup) failed"
             ),
             Sign("failed to download (?:runtime_env )?(?:file )?package|failed to install (?:pip|conda|uv)"),
         ],
@@ -24,11 +26,13 @@ CAUSES = (
     Cause(
         "runtime-env-too-large",
         "The working_dir or a module of the runtime_env is too large to upload.",
-        "Leave data out with `excludes` or a .rayignore file, or put the package in a bucket and give its URI.",
+        "Leave data out with `excludes` or a .rayignore file, or put the package in a bucket and give its "
+        "URI.",
         Depth.LIBRARY - 1,
         [
             Sign(
-                r"package size \((?P<size>[\w.]{1,20})\) exceeds the maximum size of (?P<limit>[\d.]{1,10}[kmg]ib)",
+                r"package size \((?P<size>[\w.]{1,20})\) exceeds the maximum size of "
+                r"(?P<limit>[\d.]{1,10}[kmg]ib)",
                 "certain",
                 "The runtime_env's package is {size}, and the limit is {limit}.",
             ),
@@ -45,19 +49,24 @@ CAUSES = (
         Depth.WARNING - 2,
         [
             Sign(
-                r"no available node types can fulfill (?:resource requests?|cluster constraint:?|placement group requests) (?P<request>\{[^{}]{1,300}\})",
+                r"no available node types can fulfill "
+                r"(?:resource requests?|cluster constraint:?|placement group requests) "
+                r"(?P<request>\{[^{}]{1,300}\})",
                 says="No node can offer {request}.",
             ),
             Sign(r"(?:task|actor)_?unschedulable_?error|is not schedulable", depth=Depth.LIBRARY),
             Sign("no available node types can fulfill|there are tasks with infeasible resource requests"),
             Sign(
-                "(?:cannot|can't|could not) be scheduled (?:right now|in the cluster)|is (?:currently )?infeasible"
+                "(?:cannot|can't|could not) be scheduled (?:right now|in the cluster)"
+                "|is (?:currently )?infeasible"
             ),
             Sign(
-                "no trial is running and no new trial has been started|insufficient cluster resources to launch"
+                "no trial is running and no new trial has been started"
+                "|insufficient cluster resources to launch"
             ),
             Sign(
-                "cannot provide a placement group|placement group (?:creation )?timed out|to be scheduled\\. this may be"
+                "cannot provide a placement group|placement group (?:creation )?timed out"
+                "|to be scheduled\\. this may be"
             ),
             Sign("job supervisor actor (?:failed to start within|could not be scheduled)", "possible"),
         ],
@@ -81,7 +90,8 @@ CAUSES = (
         Depth.SYMPTOM - 3,
         [
             Sign(
-                "its owner has died|ownerdiederror|object's owner has exited|owner_died|owner of the object has died"
+                "its owner has died|ownerdiederror|object's owner has exited|owner_died"
+                "|owner of the object has died"
             )
         ],
         to_settle="The owner's own log, or that of its node.",
@@ -97,7 +107,8 @@ CAUSES = (
                 "objectlosterror|objectreconstructionfailed|objectfetchtimedouterror|unreconstructableerror"
             ),
             Sign(
-                "all copies of .{1,80}? have been lost|is lost due to node failure|referencecountingassertionerror"
+                "all copies of .{1,80}? have been lost|is lost due to node failure"
+                "|referencecountingassertionerror"
             ),
         ],
     ),

@@ -27,7 +27,8 @@ CAUSES = (
             ),
             Sign(r"invoked oom-killer|oom-kill:constraint=|task \d{1,6}: out of memory|have been oom killed"),
             Sign(
-                r"exceeded (?:job|step) memory limit|state: out_of_memory|term_memlimit|killed by the oom killer\.$"
+                r"exceeded (?:job|step) memory limit|state: out_of_memory|term_memlimit"
+                r"|killed by the oom killer\.$"
             ),
             Sign(
                 r"^oomkilled|\(oomkilled\)|(?:was|got|gets|is|status:?) oomkilled",
@@ -64,7 +65,8 @@ CAUSES = (
         [
             Sign(r"exceeds /dev/shm size|insufficient shared memory \(shm\)|out of shared memory"),
             Sign(
-                r"error while (?:creating|attaching to) shared memory segment|unable to write to file </torch_"
+                r"error while (?:creating|attaching to) shared memory segment"
+                r"|unable to write to file </torch_"
             ),
             Sign(
                 r"because /dev/shm has only (?P<size>\d{1,15}) bytes",

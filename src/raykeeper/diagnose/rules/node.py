@@ -121,7 +121,8 @@ CAUSES = (
             Sign(r"autoscaler_drain_preempted|drain_node_reason_preemption|terminated due to preemption"),
             Sign(r"actor's node was preempted|reason: preempt|preemptionbyscheduler|preempted by (?:a )?pod"),
             Sign(
-                r"spot instance (?:interruption|termination) notice|compute\.instances\.preempted|spotinterrupt"
+                r"spot instance (?:interruption|termination) notice|compute\.instances\.preempted"
+                r"|spotinterrupt"
             ),
             Sign(r"instance-terminated-no-capacity|in response to imminent node shutdown"),
         ],

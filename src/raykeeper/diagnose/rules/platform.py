@@ -16,7 +16,8 @@ CAUSES = (
                 "Kubernetes evicted the pod because its node was low on {resource}.",
             ),
             Sign(
-                r"reason\"?: \"?evicted|\d/\d evicted|warning evicted|evictionbyevictionapi|taintmanagereviction"
+                r"reason\"?: \"?evicted|\d/\d evicted|warning evicted|evictionbyevictionapi"
+                r"|taintmanagereviction"
             ),
             Sign(
                 "ephemeral local storage usage exceeds|usage of emptydir volume|exceeded its local ephemeral"
@@ -32,7 +33,8 @@ CAUSES = (
         Depth.OUTSIDE + 2,
         [
             Sign(
-                "errimagepull|imagepullbackoff|errimageneverpull|invalidimagename|failed to pull image|back-off pulling image"
+                "errimagepull|imagepullbackoff|errimageneverpull|invalidimagename|failed to pull image"
+                "|back-off pulling image"
             )
         ],
     ),

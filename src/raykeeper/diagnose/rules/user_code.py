@@ -77,7 +77,8 @@ CAUSES = (
         Depth.LIBRARY + 3,
         [
             Sign(
-                r"(?:modulenotfounderror|importerror|system error): no module named ['\"]?(?P<module>[\w.]{1,200})['\"]",
+                r"(?:modulenotfounderror|importerror|system error): no module named ['\"]?"
+                r"(?P<module>[\w.]{1,200})['\"]",
                 says="The module {module} cannot be imported where the code runs.",
             ),
             Sign(r"modulenotfounderror:|importerror:|importerror \("),
@@ -91,7 +92,8 @@ CAUSES = (
         "pickle-error",
         "Something that Ray must send between processes cannot be pickled or unpickled.",
         "Make locks, connections and generators inside the task or actor rather than passing them. "
-        "`ray.util.inspect_serializability(obj)` finds the culprit. Use the same library versions on all nodes.",
+        "`ray.util.inspect_serializability(obj)` finds the culprit. Use the same library versions on all "
+        "nodes.",
         Depth.LIBRARY + 4,
         [
             Sign(
@@ -104,7 +106,8 @@ CAUSES = (
             ),
             Sign(r"can't get (?:local object|attribute) '|unsupported pickle protocol|failed to unpickle"),
             Sign(
-                r"cannot be converted to a python object for pickling|no default __reduce__|unserializableexception"
+                r"cannot be converted to a python object for pickling|no default __reduce__"
+                r"|unserializableexception"
             ),
             Sign("should only be shared between processes through inheritance|failed to serialize"),
             Sign("in pickle\\.loads|in _deserialize_pickle5_data", "possible", depth=Depth.WARNING - 2),

@@ -17,14 +17,17 @@ CAUSES = (
                 says="A process crashed in native code, with {signal}.",
             ),
             Sign(
-                "fatal python error: (?:segmentation fault|floating.?point exception|illegal instruction|bus error)"
+                "fatal python error: (?:segmentation fault|floating.?point exception|illegal instruction|bus "
+                "error)"
             ),
             Sign("windows fatal exception: (?:access violation|stack overflow)"),
             Sign(
-                r"(?:segmentation fault|illegal instruction|bus error|floating point exception) \(core dumped\)"
+                r"(?:segmentation fault|illegal instruction|bus error|floating point exception) \(core "
+                r"dumped\)"
             ),
             Sign(
-                r"caught signal (?:11|7|8|4) \(|segfault at [0-9a-f]{1,16} ip|task \d{1,6}: segmentation fault"
+                r"caught signal (?:11|7|8|4) \(|segfault at [0-9a-f]{1,16} ip"
+                r"|task \d{1,6}: segmentation fault"
             ),
             Sign(r"double free or corruption|(?:free|malloc|munmap_chunk)\(\): (?:invalid|corrupted|double)"),
             # An abort is how native code reports most other errors.
