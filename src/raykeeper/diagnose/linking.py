@@ -10,6 +10,7 @@ from dataclasses import replace
 from raykeeper.diagnose.evidence import Evidence, JobEvidence, TaskFailure
 from raykeeper.diagnose.model import Finding
 from raykeeper.diagnose.node_deaths import CLOCK_SKEW, ORDINARY_ENDS, explain_node
+from raykeeper.diagnose.passage import Passage
 from raykeeper.diagnose.reading import findings_in
 from raykeeper.diagnose.work_failures import (
     RAISED,
@@ -18,6 +19,7 @@ from raykeeper.diagnose.work_failures import (
     explain_scheduling,
     explain_tasks,
     explain_worker,
+    last_words_of,
 )
 
 # What a driver reports when a node, or just a worker, has gone, whatever the reason.
@@ -48,7 +50,7 @@ def diagnose(evidence: Evidence) -> list[Finding]:
         )
         fell = next((n for n, node in enumerate(nodes) if _fell_with(found, node)), None)
         if chosen is not None:
-            kills[chosen] = _absorb(replace(kills[chosen], pid=found.pid), found)
+            kills[chosen] = _absorb(replace(kills[chosen], pid=found.pid or kills[chosen].pid), found)
         elif fell is not None:
             nodes[fell] = _absorb(nodes[fell], found)
         else:
@@ -130,9 +132,8 @@ def _add_tasks(findings: list[Finding], failure: TaskFailure, own: Finding | Non
 
 
 def _add_job(findings: list[Finding], job: JobEvidence) -> None:
-    if job.outcome in ("succeeded", "running"):
+    if job.outcome == "succeeded":
         return
-    own = explain_job(job)
     during = [
         position
         for position, found in enumerate(findings)
@@ -140,30 +141,49 @@ def _add_job(findings: list[Finding], job: JobEvidence) -> None:
         and (found.time is None or job.start is None or found.time >= job.start - CLOCK_SKEW)
         and (found.level == "node" or not found.jobs or job.id is None or job.id in found.jobs)
     ]
-    culprits = [position for position in during if _explains(findings[position], own, job)]
-    named = [
-        n
-        for n in culprits
-        if (node := findings[n].node) and findings[n].level == "node" and node in job.output.flat
-    ]
-    # Of retries that all failed the same way, the first is where it began.
-    culprits = named or [n for n in culprits if findings[n].outcome != "recovered"] or culprits
-    if culprits:
-        position = min(culprits, key=lambda n: findings[n].time or math.inf)
-        if own is None or own.cause in (*_SIGNS_OF_A_NODE, *_SIGNS_OF_ANY_DEATH):
-            position = named[0] if named else max(culprits, key=lambda n: findings[n].time or 0)
-        root = findings[position]
-        fatal = job.outcome != "unknown" or own is not None
-        jobs = (*root.jobs, *filter(None, [job.id]))
-        casualties = (*root.casualties, job.name) if fatal else root.casualties
-        findings[position] = replace(
-            root, outcome="fatal" if fatal else root.outcome, casualties=casualties, jobs=jobs
-        )
-    elif own:
-        findings.append(replace(own, outcome="fatal"))
+    if job.outcome == "running":
+        # A dead head cannot report that its jobs have ended.
+        for position in [n for n in during if _took_the_driver(findings[n], job)][:1]:
+            findings[position] = _with_job(findings[position], job, fatal=True)
+        return
+    own, last_words = explain_job(job), last_words_of(job)
+    culprits = {n: findings[n] for n in during if _explains(findings[n], own, job, last_words)}
+    if not culprits:
+        findings += [replace(own, outcome="fatal")] if own else []
+        return
+    vague = own is None or own.cause in (*_SIGNS_OF_A_NODE, *_SIGNS_OF_ANY_DEATH)
+    position = min(culprits, key=lambda n: _distance(culprits[n], job, last_words, vague=vague))
+    findings[position] = _with_job(findings[position], job, fatal=job.outcome != "unknown" or own is not None)
 
 
-def _explains(found: Finding, own: Finding | None, job: JobEvidence) -> bool:
+def _took_the_driver(found: Finding, job: JobEvidence) -> bool:
+    began = found.time is None or job.start is None or job.start <= found.time
+    return found.level == "node" and found.node == job.node and found.cause != "node-lost" and began
+
+
+def _with_job(root: Finding, job: JobEvidence, *, fatal: bool) -> Finding:
+    root = replace(root, jobs=(*root.jobs, *filter(None, [job.id])))
+    return replace(root, outcome="fatal", casualties=(*root.casualties, job.name)) if fatal else root
+
+
+def _names(last_words: Passage, found: Finding) -> bool:
+    return found.level == "node" and found.node is not None and found.node in last_words.flat
+
+
+def _distance(found: Finding, job: JobEvidence, last_words: Passage, *, vague: bool) -> tuple[float, ...]:
+    """Of the findings that could have failed a job, the least distant did."""
+    time = found.time or math.inf
+    return (
+        not _names(last_words, found),
+        found.outcome == "recovered",
+        job.id not in found.jobs,
+        not _not_after(found, job.end, 0),
+        # A job that reports some death fell with the last. Of retries that failed alike, the first began it.
+        -(found.time or 0) if vague and _not_after(found, job.end, 0) else time,
+    )
+
+
+def _explains(found: Finding, own: Finding | None, job: JobEvidence, last_words: Passage) -> bool:
     """Whether a finding accounts for what a job's own last words say."""
     is_node = found.node is not None and found.level == "node" and found.cause != "ray-memory-monitor"
     if own is None or (own.certainty == "possible" and own.cause == "user-exception"):
@@ -174,25 +194,27 @@ def _explains(found: Finding, own: Finding | None, job: JobEvidence) -> bool:
                 and _ends_near(found, job)
             )
         return job.outcome == "failed" or is_node or found.cause == "unschedulable"
-    if own.cause == found.cause or any({own.cause, found.cause} <= causes for causes in _SAME_ROOT):
+    if own.cause == found.cause and not is_node:
         return True
-    if own.cause in _SIGNS_OF_A_NODE:
-        return is_node and (
-            found.cause not in ORDINARY_ENDS
-            or _not_after(found, job.end, 0)
-            or bool(found.node and found.node in job.output.flat)
-        )
+    if any({own.cause, found.cause} <= causes for causes in _SAME_ROOT):
+        return True
+    # Every node is stopped or switched off in the end. That explains no job that had ended already.
+    afterwards = (
+        found.cause in (*ORDINARY_ENDS, "node-lost")
+        and job.id not in found.jobs
+        and not _names(last_words, found)
+        and not _not_after(found, job.end, 0 if own.cause in _SIGNS_OF_A_NODE else -1)
+    )
+    if own.cause in _SIGNS_OF_A_NODE or own.cause == found.cause:
+        return is_node and not afterwards
     if own.cause in _SIGNS_OF_ANY_DEATH:
-        harmless = (
-            found.cause in ORDINARY_ENDS and not found.casualties and not _not_after(found, job.end, -1)
-        )
         return (
             found.cause not in ("user-exception", "unschedulable")
-            and not harmless
+            and not afterwards
             and _not_after(found, job.end, _MOMENTS if found.node == job.node else CLOCK_SKEW)
         )
     # `ray.get` with a timeout, on a task that could never start.
-    return found.cause == "unschedulable" and "gettimeouterror" in job.output.flat
+    return found.cause == "unschedulable" and "gettimeouterror" in last_words.flat
 
 
 def _ends_near(found: Finding, job: JobEvidence) -> bool:
@@ -217,6 +239,8 @@ def _settle(found: Finding, jobs: Sequence[JobEvidence]) -> Finding:
     touched = [job for job in jobs if job.id in found.jobs] or [
         job for job in jobs if found.time and (job.start or 0) <= found.time <= (job.end or math.inf)
     ]
+    if not touched and found.time is None:
+        touched = list(jobs)
     survived = touched and all(job.outcome in ("succeeded", "failed") for job in touched)
     return replace(found, outcome="recovered") if survived else found
 

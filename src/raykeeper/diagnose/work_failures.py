@@ -5,13 +5,14 @@ from __future__ import annotations
 import signal
 from dataclasses import replace
 
-from raykeeper.diagnose.evidence import JobEvidence, Said, TaskFailure, WorkerEvidence
+from raykeeper.diagnose.evidence import NOTHING, JobEvidence, Said, TaskFailure, WorkerEvidence
 from raykeeper.diagnose.exits import capital, deepened, finding, how_it_ended, judge_exit
 from raykeeper.diagnose.model import Finding, Quote
 from raykeeper.diagnose.passage import Passage
 from raykeeper.diagnose.reading import as_finding, certainty_among, matches_in
 from raykeeper.diagnose.signs import Depth, look_for
 from raykeeper.diagnose.tracebacks import final_traceback
+from raykeeper.raycompat import failures
 
 # What a task's error type proves. The others only repeat that a worker, actor or node has died.
 _CAUSE_OF_ERROR = {
@@ -131,7 +132,7 @@ def explain_memory_kill(node: str | None, said: Said) -> Finding:
     summary = match.summary if match else "Ray's memory monitor killed a worker."
     found = finding("ray-memory-monitor", "certain", f"node {(node or '')[:12]}", summary, said.quote)
     more = f"raykeeper logs {node[:12]} --file event_RAYLET.log" if node else None
-    return replace(found, time=said.time, node=node, more=more)
+    return replace(found, time=said.time, node=node, pid=failures.chosen_pid(said.text), more=more)
 
 
 def explain_scheduling(said: Said) -> Finding | None:
@@ -140,6 +141,11 @@ def explain_scheduling(said: Said) -> Finding | None:
     if match is None:
         return None
     return replace(as_finding(match, "a pending request"), evidence=(said.quote,), time=said.time)
+
+
+def last_words_of(job: JobEvidence) -> Passage:
+    """The traceback that ends its output. Ray also tells every driver of every node's death, above that."""
+    return final_traceback(job.output.only(lambda line: not line.is_from_a_worker)) or NOTHING
 
 
 def explain_job(job: JobEvidence) -> Finding | None:

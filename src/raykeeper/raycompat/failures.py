@@ -20,6 +20,7 @@ WORKER_ERRORS = ("WORKER_DIED", "ACTOR_DIED", "ACTOR_UNAVAILABLE", "OUT_OF_MEMOR
 
 _NODE_ID = re.compile(r"node_id=([0-9a-f]{40,56})")
 _WORKER_ID = re.compile(r"Worker ID: ([0-9a-f]{40,56})")
+_CHOSEN_PID = re.compile(r"\bpid=(\d{1,9})")
 _GUESSES = re.compile(
     r" ?(?:Some common causes include|There are some potential root causes|This can happen when a).*",
     re.DOTALL,
@@ -30,12 +31,18 @@ _INTENDED = re.compile(
     r"|all references to the actor were removed"
     r"|[Jj]ob (?:finishes|has finished)|as driver exits"
     r"|INTENDED_(?:USER|SYSTEM)_EXIT|placement group was removed"
-    r"|was cancell?ed|max_call"
+    r"|Task: [\w()]{1,80} was cancelled|This task or its dependency was cancelled|`ray\.cancel`"
+    r"|worker reached max_calls|[Mm]ax_calls? has reached"
 )
 
 
 def is_memory_kill(event: Row) -> bool:
     return event.get("source_type") == "RAYLET" and event.get("label") == "Out of Memory"
+
+
+def chosen_pid(memory_kill: str) -> int | None:
+    found = _CHOSEN_PID.search(memory_kill)
+    return int(found[1]) if found else None
 
 
 def dead_worker(event: Row) -> str | None:
