@@ -86,7 +86,7 @@ def make_plan(ray_words: Sequence[str], *, cluster: str | None, state_dir: Path 
         environment |= embedded_store_environment(_prepare_state_dir(state_dir, ray, options))
     exporting = with_exports(options, environment, ray) if "--head" in options.given() else None
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return NodePlan(name, ray, exporting or options, environment, open_files, bool(exporting))
+    return NodePlan(name, ray, exporting or options, environment, open_files, own_exports=bool(exporting))
 
 
 def _prepare_state_dir(state_dir: Path, ray: Path, options: StartOptions) -> str:

@@ -22,7 +22,7 @@ class Recording:
         flush_interval: float | None,
         say: Callable[[str], None],
         *,
-        own_exports: bool = True,
+        own_exports: bool = False,
     ) -> None:
         self._store = store
         self._settings = Settings(cluster, (), flush_interval, find_processes=False, own_exports=own_exports)

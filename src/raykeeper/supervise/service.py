@@ -59,7 +59,9 @@ class Service:
             supervisor=processes.observe(os.getpid()),
         )
         journal = Journal({"cluster": plan.cluster, "role": plan.role}, say, self.webhook)
-        recording = Recording(self.store, plan.cluster, self.flush_interval, say)
+        recording = Recording(
+            self.store, plan.cluster, self.flush_interval, say, own_exports=plan.own_exports
+        )
         supervisor = Supervisor(slot, plan, journal, recording, stop)
         if self.metrics:
             from raykeeper.supervise.metrics import Vitals, serve_metrics
