@@ -127,6 +127,7 @@ def test_an_export_equals_what_was_written_or_declares_its_gap(
     seed, store, session, record, find, monkeypatch
 ):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    random.seed(seed)  # The collector's own jitter.
     world = World(seed, store, session, record)
     world.play()
 

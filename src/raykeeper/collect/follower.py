@@ -93,7 +93,7 @@ class Follower:
                 status = os.fstat(descriptor)
                 size = file.size = status.st_size
                 file.modified_ns, truncated = status.st_mtime_ns, False
-                if stream.snapshot and size == 0:
+                if size == 0 and is_rewritten_in_place(stream.name):
                     return True  # Caught between the truncation and the write.
                 self._start_over(builder, now)
                 continue
