@@ -39,7 +39,7 @@ def test_what_was_going_on_ends_with_its_run(session, record, find):
         ("FAILED", "RUN_ENDED"),
     ]
     assert [row["is_alive"] for row in state.rows("workers").rows] == [False]
-    assert view.describe().outcomes == {"FAILED": 1, "SUCCEEDED": 1}
+    assert view.describe().outcomes == {"CUT_OFF": 1, "SUCCEEDED": 1}
     for kind in ("jobs", "nodes", "workers", "tasks"):
         assert list(state.rows(kind).rows[0]) == SCHEMAS[kind].columns
 

@@ -14,6 +14,7 @@ from raykeeper.errors import UsageError
 
 if TYPE_CHECKING:
     from raykeeper.history.archive import Archive
+    from raykeeper.history.model import Run
     from raykeeper.history.selection import Selection
 
 SHORT_ID = 12
@@ -36,7 +37,7 @@ def _runs(archive: Archive, ref: str | None, within: str | None) -> Listing:
             time_text(run.started),
             time_text(run.last_seen),
             f"{run.nodes} ({run.silent_nodes} silent)" if run.silent_nodes else run.nodes,
-            f"{run.jobs} ({run.outcomes['FAILED']} failed)" if "FAILED" in run.outcomes else run.jobs,
+            _jobs_text(run),
             size_text(run.size),
             run.gaps,
         )
@@ -44,6 +45,12 @@ def _runs(archive: Archive, ref: str | None, within: str | None) -> Listing:
     ]
     header = "RUN CLUSTER STATE STARTED LAST-SEEN NODES JOBS LOGS GAPS"
     return Listing(header, rows, [dataclasses.asdict(run) for run in runs])
+
+
+def _jobs_text(run: Run) -> str:
+    words = {"FAILED": "failed", "CUT_OFF": "cut off"}
+    bad = [f"{run.outcomes[status]} {word}" for status, word in words.items() if status in run.outcomes]
+    return f"{run.jobs} ({', '.join(bad)})" if bad else str(run.jobs)
 
 
 def _nodes(archive: Archive, ref: str | None, within: str | None) -> Listing:

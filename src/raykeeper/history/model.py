@@ -26,7 +26,7 @@ class Run:
     gaps: int
     facts: Mapping[str, str]
     jobs: int = 0
-    outcomes: Mapping[str, int] = field(default_factory=dict)  # How many jobs have each of Ray's statuses.
+    outcomes: Mapping[str, int] = field(default_factory=dict)  # Jobs by Ray's status, or CUT_OFF.
 
 
 @dataclass(frozen=True)
