@@ -16,6 +16,7 @@ BENCHMARKS = {
     "idle": collector.idle,
     "objects": collector.objects,
     "reading": reading.latency,
+    "why": reading.verdict,
     "pages": pages.latency,
     "downloads": serving.downloads,
     "api": serving.many_tasks,

@@ -44,9 +44,10 @@ def worker_log(number: int) -> str:
     return f"worker-{random.Random(number).randbytes(28).hex()}-02000000-{number}.out"
 
 
-def write_large(path: Path, size: int) -> None:
+def write_large(path: Path, size: int, first: bytes = b"") -> None:
     """The block repeats, but too far apart for zstd to notice."""
     block = text(0, 16 << 20)
     with path.open("wb") as file:
+        file.write(first)
         for _ in range(-(-size // len(block))):
             file.write(block)

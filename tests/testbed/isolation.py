@@ -38,7 +38,7 @@ def use_private_environment(home: Path) -> None:
 def enter_private_network() -> bool:
     """Move into a network namespace that has only loopback. Returns False if the kernel forbids it.
 
-    Call this before starting any thread: other threads would stay behind.
+    Threads that exist already stay behind, and with any, only root can do it.
     """
     if sys.platform != "linux":
         return False
@@ -46,7 +46,7 @@ def enter_private_network() -> bool:
     if libc.unshare(_CLONE_NEWNET) == 0:
         _bring_up_loopback()
         return True
-    if not _may_use_user_namespace(libc):
+    if len(os.listdir("/proc/self/task")) > 1 or not _may_use_user_namespace(libc):
         return False
     _enter_through_user_namespace(libc)
     return True
