@@ -5,6 +5,7 @@ import socket
 from urllib.parse import urlencode, urlsplit
 
 import pytest
+import requests
 
 from raykeeper.archive.directory import DirectoryStore
 from raykeeper.archive.location import ensure_archive
@@ -42,6 +43,15 @@ def test_everything_needs_the_token(server, path):
 )
 def test_the_token_may_come_as_it_does_to_ray(server, headers):
     assert server.get("/api/jobs/", headers).status == 200
+
+
+def test_a_client_that_knows_no_tokens_gets_in_by_the_printed_address(server):
+    address = re.search(r"RAY_ADDRESS=(\S+)", server.said.read_text())[1]
+
+    assert requests.get(f"{address}/api/jobs/").status_code == 200
+    assert requests.get(f"{server.url}/api/jobs/", auth=("key", "wrong")).status_code == 403
+    for broken in ("Basic", "Basic Og==", "Basic /w==", "Basic \xff"):
+        assert server.get("/api/jobs/", {"Authorization": broken}).status == 403
 
 
 def test_anyone_may_ask_whether_a_token_is_needed(server):

@@ -71,12 +71,17 @@ def command(
 
 
 def _announce(ways: Ways) -> None:
-    environment = f"RAY_AUTH_MODE={'token' if ways.auth else 'disabled'}"
+    environment = f"RAY_AUTH_MODE={'token' if ways.keyed_url else 'disabled'}"
     lines = [
         f"Serving {ways.location}. For Ray's own commands:",
         f"  export {environment}" + (f" RAY_AUTH_TOKEN={ways.token}" if ways.token else ""),
         f"  ray job list --address {ways.url}",
         *([f"  ray logs job --id ID --address {ways.gcs}"] if ways.gcs else []),
+        *(
+            ["With a Ray that has no tokens:", f"  export RAY_ADDRESS={ways.keyed_url}"]
+            if ways.keyed_url
+            else []
+        ),
         "In a browser, open:",
     ]
     say("\n".join(lines))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import hmac
 import html
@@ -85,12 +86,21 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         return _log_in(request, access, str(form.get("token", "")).strip(), str(form.get("next", "/")))
     if request.method == "GET" and request.path == "/" and "token" in request.query:
         return _log_in(request, access, request.query["token"], "/")
-    offered = offered_token(request.headers, request.cookies)
+    offered = _password(request) or offered_token(request.headers, request.cookies)
     if access.accepts(request.cookies.get(access.cookie, "")) or access.accepts(offered or ""):
         return await handler(request)
     if "text/html" in request.headers.get("Accept", ""):
         return _login_form(request.raw_path, 401)
     return _refusal(offered)
+
+
+def _password(request: web.Request) -> str | None:
+    """Ray's clients from before tokens can still send this, from their address or a netrc file."""
+    scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
+    try:
+        return base64.b64decode(credentials).decode().partition(":")[2] if scheme.lower() == "basic" else None
+    except ValueError:
+        return None
 
 
 def _authenticate(request: web.Request, access: Access) -> web.Response:

@@ -22,13 +22,16 @@ from raykeeper.server.running import listen, serve, with_port
 
 
 class Ways(NamedTuple):
-    """How to reach a server. `token` is one made up for it, which Ray's clients must be told."""
+    """How to reach a server. `token` is one made up for it, which Ray's clients must be told.
+
+    `keyed_url` holds a password, for clients that know no tokens. It is None if none is needed.
+    """
 
     location: str
     url: str
     link: str
     gcs: str | None
-    auth: bool
+    keyed_url: str | None
     token: str | None
 
 
@@ -63,9 +66,9 @@ def serve_archive(
             if address.is_unspecified:
                 gcs = f"{socket.gethostname()}:{gcs.rpartition(':')[2]}"
         library, url = Library(location), f"http://{reached}"
-        ways = Ways(
-            library.location, url, f"{url}/?token={access.key}" if auth else f"{url}/", gcs, auth, made
-        )
+        link = f"{url}/?token={access.key}" if auth else f"{url}/"
+        keyed_url = f"http://key:{access.key}@{reached}" if auth else None
+        ways = Ways(library.location, url, link, gcs, keyed_url, made)
         serve(lambda: create_app(library, access, find_front_end()), listener, lambda: announce(ways))
 
 
