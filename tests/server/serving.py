@@ -93,9 +93,9 @@ def write_job(session, name, says, status="SUCCEEDED", when=1_700_000_000):
         session.append("events/event_JOBS.log", json.dumps(event) + "\n")
 
 
-def add_run(store, folder, cluster, day, jobs, node=NODE, files=None):
+def add_run(store, folder, cluster, day, jobs, node=NODE, files=None, ip="10.0.0.1"):
     """Import a run of one node. `jobs` maps submission ids to what they print. Gives its path for Ray."""
-    session = Session(folder / f"ray-{cluster}", session_name(day)).start_node(node, head=True)
+    session = Session(folder / f"ray-{cluster}", session_name(day)).start_node(node, ip, head=True)
     when = 1_700_000_000 + day * 86400
     for name, says in jobs.items():
         write_job(session, name, says, when=when)

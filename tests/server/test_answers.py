@@ -7,16 +7,20 @@ import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
 from raykeeper.raycompat.front_end import find_front_end, offer_dead_nodes
+from raykeeper.raycompat.front_end_rows import status_for_front_end
 from raykeeper.raycompat.log_api import Framer, list_files
 from raykeeper.raycompat.state_summaries import summarise_lineage
 from raykeeper.server.access import Access
+from raykeeper.server.answers.finding import RECENT_RUNS
 from raykeeper.server.app import create_app
 from raykeeper.server.library import Library
+from raykeeper.server.running import is_this_machine
 from tests.doubles.sessions import NODE, OTHER_NODE, SESSION, WORKER
 from tests.server.serving import BEARER, add_run, session_name, write_job
 from tests.testbed.waiting import wait_until
@@ -46,6 +50,49 @@ def test_the_root_spans_runs_and_the_newest_job_of_a_name_wins(serve, store, tmp
     assert server.get("/api/v0/logs/file?submission_id=only-old&node_ip=127.0.0.2").body == b"x\n"
     assert server.get("/api/v0/nodes?limit=1").result["num_filtered"] == 2
     assert server.get("/api/jobs/never").status == 404
+
+
+def test_at_the_root_an_id_gives_one_row_however_often_it_repeats_or_old_it_is(serve, store, tmp_path):
+    nodes = [f"{day:056x}" for day in range(1, RECENT_RUNS + 2)]
+    for day, node in enumerate(nodes, 1):
+        add_run(
+            store, tmp_path, "c", day, {}, node, {"events/event_RAYLET.log": WORKER_DIED.replace(NODE, node)}
+        )
+    server = serve()
+
+    def nodes_of(kind, name):
+        query = f"filter_keys={kind}_id&filter_predicates=%3D&filter_values={name}"
+        return [row["node_id"] for row in server.get(f"/api/v0/{kind}s?{query}").result["result"]]
+
+    assert nodes_of("worker", WORKER) == nodes_of("task", f"{'0' * 40}02000000") == [nodes[-1]]
+    assert nodes_of("node", nodes[0]) == [nodes[0]]
+    assert nodes_of("node", OTHER_NODE) == []
+
+
+def test_at_the_root_an_address_means_the_newest_run_with_a_node_there(serve, store, tmp_path):
+    add_run(store, tmp_path, "c", 1, {"j": "old\n"}, ip="10.0.0.7")
+    add_run(store, tmp_path, "c", 2, {"j": "new\n"}, OTHER_NODE)
+    server, log = serve(), "/api/v0/logs/file?filename=job-driver-j.log&node_ip="
+
+    assert server.get(f"{log}10.0.0.7").body == b"old\n"
+    assert server.get(f"{log}127.0.0.2").body == b"new\n"
+    assert server.get(f"{log}10.0.0.8").status == 404
+
+
+def test_a_server_off_loopback_knows_its_own_address(monkeypatch):
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: {"eth0": [SimpleNamespace(address="10.0.0.9")]})
+
+    assert is_this_machine("10.0.0.9")
+    assert not is_this_machine("10.0.0.8")
+
+
+def test_a_cluster_status_that_would_blank_old_front_ends_is_left_out(serve, store, tmp_path):
+    run = add_run(store, tmp_path, "c", 1, {})
+    report = "Node status\n---\nActive:\n\nResources\n---\nUsage:"
+
+    assert serve().get(f"{run}/api/cluster_status?format=1").json["data"] == {"clusterStatus": None}
+    assert status_for_front_end("No cluster status. It may take a few seconds.") is None
+    assert status_for_front_end(report) == report
 
 
 def test_a_job_known_only_from_logs_has_what_rays_clients_insist_on(serve, store, tmp_path):

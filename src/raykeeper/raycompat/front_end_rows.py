@@ -93,6 +93,11 @@ def actor_for_front_end(row: Row, workers: Mapping[tuple[Any, Any], Row]) -> dic
     }
 
 
+def status_for_front_end(text: str | None) -> str | None:
+    """Old front ends cut the autoscaler's report at its headings, and go blank if one is missing."""
+    return text if text and "Node status" in text.partition("Resources")[0] and "Resources" in text else None
+
+
 def events_by_job(events: Sequence[Row]) -> dict[str, list[Any]]:
     grouped: dict[str, list[Any]] = defaultdict(list, {"global": []})
     for event in events:

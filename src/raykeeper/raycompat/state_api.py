@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from raykeeper.errors import UsageError
-from raykeeper.raycompat.state import Filter, Row
+from raykeeper.raycompat.state import SCHEMAS, Filter, Row
 
 DEFAULT_LIMIT, MOST_ROWS = 100, 10_000
 # Without `detail`, a row has only these.
@@ -53,6 +53,14 @@ def parse_filters(keys: Sequence[str], predicates: Sequence[str], values: Sequen
     if not len(keys) == len(predicates) == len(values) <= _MOST_FILTERS:
         raise UsageError(f"Give at most {_MOST_FILTERS} filters, each with a key, a predicate and a value.")
     return list(zip(keys, predicates, values, strict=True))
+
+
+def id_asked_for(kind: str, filters: Sequence[Filter]) -> str | None:
+    """`ray get` is a list filtered by id. It has no form for jobs or events."""
+    column = SCHEMAS[kind].id if kind in SCHEMAS and kind != "jobs" else None
+    return next(
+        (str(value).lower() for key, how, value in filters if (key.lower(), how) == (column, "=")), None
+    )
 
 
 def filled(kind: str, row: Row) -> Row:

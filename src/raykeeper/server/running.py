@@ -8,6 +8,7 @@ import signal
 import socket
 from collections.abc import Callable
 
+import psutil
 from aiohttp import web
 
 from raykeeper.errors import RaykeeperError
@@ -26,6 +27,11 @@ def listen(host: str, port: int) -> socket.socket:
         raise RaykeeperError(
             f"Cannot listen on {with_port(host, port)}: {reason}. Choose another --host or --port."
         ) from None
+
+
+def is_this_machine(ip: str) -> bool:
+    own = (address.address for addresses in psutil.net_if_addrs().values() for address in addresses)
+    return ip.startswith("127.") or ip in own
 
 
 def with_port(host: str, port: int) -> str:

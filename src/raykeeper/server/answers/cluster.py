@@ -13,6 +13,7 @@ from raykeeper.raycompat.front_end_rows import (
     camel_case,
     events_by_job,
     node_for_front_end,
+    status_for_front_end,
     workers_by_process,
 )
 from raykeeper.raycompat.state import Filter, Row
@@ -43,7 +44,7 @@ async def metadata(request: web.Request, source: Source) -> web.Response:
 async def status(request: web.Request, source: Source) -> web.Response:
     def question(run: Selection) -> dict[str, Any]:
         recorded = _document(run, "cluster_status")
-        return reply(clusterStatus=recorded.get("clusterStatus") or "No cluster status.")
+        return reply(clusterStatus=status_for_front_end(recorded.get("clusterStatus")))
 
     return await source.answer(question)
 

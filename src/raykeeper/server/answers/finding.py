@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 
 from raykeeper.archive.keys import RunKey
 from raykeeper.errors import RefError
@@ -13,6 +12,7 @@ from raykeeper.raycompat.state import Row
 from raykeeper.server.answers.jobs import is_named, no_such_job
 from raykeeper.server.answers.source import Source
 from raykeeper.server.library import Library
+from raykeeper.server.running import is_this_machine
 
 RECENT_RUNS = 8
 _MOST_REMEMBERED = 4096
@@ -57,27 +57,34 @@ class Finder:
             self._run_of[name] = found[1]
         return Source(self.library, self._run_of[name])
 
-    async def task(self, name: str) -> Source:
-        """Task ids repeat, so the newest run that has it is taken."""
-        for source in (await self.runs())[:RECENT_RUNS]:
-            if await source.ask(partial(_has_task, name)):
-                return source
-        return await self.library.resolve(name, lambda one: Source(self.library, one.view.key))
+    async def row(self, kind: str, name: str) -> Source:
+        """Some ids repeat, so the newest run that has it is taken."""
+        recent = await self._first(lambda run: bool(run.view.state().get(kind, name)))
+        return recent or await self.library.resolve(name, lambda one: Source(self.library, one.view.key))
+
+    async def address(self, ip: str) -> Source:
+        """Addresses are used again, so the newest run with a node there is taken."""
+        if recent := await self._first(lambda run: any(node.ip == ip for node in run.nodes())):
+            return recent
+        raise RefError(f"None of the newest {RECENT_RUNS} runs has a node at {ip}. Name the node by its id.")
 
     async def log(self, query: Mapping[str, str]) -> Source:
         if task := query.get("task_id"):
-            return await self.task(task)
+            return await self.row("tasks", task)
         if actor := query.get("actor_id"):
             return await self.holder("actor", actor)
         if submission := query.get("submission_id"):
             return await self.job(submission)
         if node := query.get("node_id"):
             return await self.holder("node", node)
-        return await self.newest()
+        ip = query.get("node_ip")
+        return await (self.address(ip) if ip and not is_this_machine(ip) else self.newest())
+
+    async def _first(self, holds: Callable[[Selection], bool]) -> Source | None:
+        for source in (await self.runs())[:RECENT_RUNS]:
+            if await source.ask(holds):
+                return source
+        return None
 
     def _jobs(self, archive: Archive) -> list[tuple[RunKey, Row]]:
         return [(RunKey(job.pop("cluster"), job.pop("run")), job) for job in archive.jobs(self.cluster)]
-
-
-def _has_task(name: str, run: Selection) -> bool:
-    return bool(run.view.state().get("tasks", name))

@@ -19,6 +19,7 @@ from raykeeper.raycompat.state_api import reply
 from raykeeper.server.answers.jobs import driver_log, job_in
 from raykeeper.server.answers.sending import Chunks, follow, send
 from raykeeper.server.answers.source import Source, flag, number
+from raykeeper.server.running import is_this_machine
 
 _MOST_GLOB = 256
 _BLOCK = 1 << 20
@@ -141,9 +142,7 @@ def _node_at(run: Selection, ip: str | None) -> str:
         raise UsageError("Give a node_id or a node_ip.")
     nodes = run.nodes()
     # For "the head", `ray logs` sends the address that it was given, which is this server's.
-    found = [n for n in nodes if n.ip == ip] or [
-        n for n in nodes if n.role == "head" and ip.startswith("127.")
-    ]
+    found = [n for n in nodes if n.ip == ip] or [n for n in nodes if n.role == "head" and is_this_machine(ip)]
     if not found:
         raise RefError(f"Run {run.id} has no node at {ip}. `raykeeper ls nodes {run.id}` lists its nodes.")
     return found[0].id

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from raykeeper.archive.keys import RunKey
-from raykeeper.errors import UsageError
+from raykeeper.errors import RefError, UsageError
 from raykeeper.raycompat.front_end_rows import FIXED_REPLIES
-from raykeeper.raycompat.state_api import BRIEF_COLUMNS
+from raykeeper.raycompat.state_api import BRIEF_COLUMNS, id_asked_for
 from raykeeper.server.answers import cluster, jobs, logs, state
 from raykeeper.server.answers.finding import RECENT_RUNS, Finder
 from raykeeper.server.answers.source import Source, encode, json_reply
@@ -91,6 +92,11 @@ class _Root:
 
     def spanning(self, answer: Spanning) -> Handler:
         async def handler(request: web.Request) -> web.Response:
+            kind = request.match_info["kind"]
+            if name := id_asked_for(kind, state.filters_of(request)):
+                # `ray get` fails on a second row, and even drivers' worker ids repeat across runs.
+                with contextlib.suppress(RefError):
+                    return await answer(request, [await self.finder.row(kind, name)], [])
             runs = await self.finder.runs()
             note = (
                 f"Only the newest {RECENT_RUNS} of {len(runs)} runs were read. "

@@ -103,11 +103,12 @@ async def timeline(request: web.Request, source: Source) -> web.Response:
     return response
 
 
+def filters_of(request: web.Request) -> list[Filter]:
+    return parse_filters(*(request.query.getall(f"filter_{x}", []) for x in ("keys", "predicates", "values")))
+
+
 def _filters(request: web.Request, source: Source) -> list[Filter]:
-    keys, predicates, values = (
-        request.query.getall(f"filter_{x}", []) for x in ("keys", "predicates", "values")
-    )
-    return parse_filters(keys, predicates, [source.untag(value) for value in values])
+    return [(key, predicate, source.untag(str(value))) for key, predicate, value in filters_of(request)]
 
 
 def _page(run: Selection, kind: str, filters: Sequence[Filter], limit: int) -> tuple[int, int, Sequence[Row]]:
