@@ -52,13 +52,13 @@ class Sign:
     beats: tuple[str, ...] = ()  # Causes that this explains, although they are usually nearer the root.
 
     @cached_property
-    def _pattern(self) -> re.Pattern[str]:
+    def pattern(self) -> re.Pattern[str]:
         return re.compile(str(self.finds).removeprefix("^").replace(" ", ""))
 
     def search(self, passage: Passage) -> Hit | None:
         if not isinstance(self.finds, str):
             return self.finds(passage)
-        for match, _ in zip(self._pattern.finditer(passage.flat), range(_MOST_TRIED), strict=False):
+        for match, _ in zip(self.pattern.finditer(passage.flat), range(_MOST_TRIED), strict=False):
             if not self.finds.startswith("^") or match.start() in passage.line_starts:
                 spans = {name: match.span(name) for name, value in match.groupdict().items() if value}
                 values = {name: passage.squashed[start:end] for name, (start, end) in spans.items()}

@@ -10,10 +10,10 @@ from raykeeper.diagnose.passage import Passage, shorten
 _EXCEPTION = re.compile(
     r"(?P<type>(?:[A-Za-z_]\w{0,80}\.){0,10}(?:[A-Z]\w{0,80})?"
     r"(?:Error|Exception|Exit|Interrupt|Timeout|StopIteration))"
-    r"(?:\((?P<inner>[\w.]{1,200})\))?(?::(?P<message>.*)|\s*$)"
+    r"(?:\((?P<inner>[\w.]{1,200})\))?(?::(?P<message>.{0,2000})|\s{0,200}$)"
 )
-_ANY_EXCEPTION = re.compile(r"(?P<type>[A-Za-z_][\w.]{0,200})(?P<inner>)(?::(?P<message>.*)|\s*$)")
-_FRAME = re.compile(r'\s*File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9})')
+_ANY_EXCEPTION = re.compile(r"(?P<type>[A-Za-z_][\w.]{0,200})(?::(?P<message>.{0,2000})|\s{0,200}$)")
+_FRAME = re.compile(r'(?P<indent>\s{0,200})File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9})')
 _REMOTE = re.compile(r"ray::(?P<name>[\w.<>]{1,200})\(\)")
 _RAYS_OWN = re.compile(r"(?:-packages|^python)/ray/")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
@@ -35,15 +35,19 @@ def exceptions_in(passage: Passage) -> list[Raised]:
     found = []
     where = remote = ""
     innermost_is_rays = in_frames = False
+    margin = 0
     for index, line in enumerate(passage.lines):
         if frame := _FRAME.match(line.text):
             innermost_is_rays, in_frames = bool(_RAYS_OWN.search(frame["file"])), True
             where = where if innermost_is_rays else f"{frame['file']}:{frame['line']}"
+            margin = max(0, len(frame["indent"]) - 2)
             continue
         if call := _REMOTE.search(line.text, 0, 1000):
             remote = call["name"]
-        match = _EXCEPTION.match(line.text.lstrip() if not in_frames else line.text)
-        if match is None and in_frames and (match := _ANY_EXCEPTION.match(line.text)):
+        # Among frames, a line that is indented past the traceback's margin is source code.
+        text = line.text[:margin].lstrip() + line.text[margin:] if in_frames else line.text.lstrip()
+        match = _EXCEPTION.match(text)
+        if match is None and in_frames and (match := _ANY_EXCEPTION.match(text)):
             match = match if match["type"].rpartition(".")[2][:1].isupper() else None
         if match:
             kind = match["type"]

@@ -1,0 +1,219 @@
+"""Pasted text: each cause, in each form that people paste, and texts that only sound like failures."""
+
+import json
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from raykeeper import why_text
+from raykeeper.diagnose.rules import CAUSES
+
+REPORTS = Path(__file__).parents[3] / "shared" / "error-texts.jsonl"
+
+DEAD_WORKER = (
+    "A worker died or was killed while executing a task by an unexpected system error. "
+    "Worker exit type: SYSTEM_ERROR Worker exit detail: Worker unexpectedly exits with a connection error "
+    "code 2. End of file. There are some potential root causes. (1) The process is killed by SIGKILL by OOM "
+    "killer due to high memory usage. (2) ray stop --force is called. (3) The worker is crashed unexpectedly "
+    "due to SIGSEGV or other unexpected errors.\n"
+)
+DEAD_NODE = (
+    "The node with node id: 4be1 and address: 192.0.2.7 and node name: 192.0.2.7 has been marked dead "
+    "because "
+    "the detector has missed too many heartbeats from it. This can happen when a (1) raylet crashes "
+    "unexpectedly (OOM, preempted node, etc.) (2) raylet has lagging heartbeats due to slow network or busy "
+    "workload.\n"
+)
+
+
+def in_a_task(error, banner="ray.exceptions.RayTaskError: ", name="tally"):
+    return (
+        "Traceback (most recent call last):\n"
+        '  File "/srv/census/main.py", line 31, in <module>\n'
+        "    ray.get(pending)\n"
+        '  File "/opt/venv/lib/python3.11/site-packages/ray/_private/worker.py", line 900, in get_objects\n'
+        "    raise value.as_instanceof_cause()\n"
+        f"{banner}ray::{name}() (pid=812, ip=192.0.2.7)\n"
+        f'  File "/srv/census/steps.py", line 12, in {name}\n'
+        "    return step(rows)\n"
+        f"{error}\n"
+    )
+
+
+TEXTS = {
+    "user-exception": in_a_task("KeyError: 'district'"),
+    "actor-init-error": in_a_task(
+        "ValueError: no such district",
+        "ray.exceptions.ActorDiedError: The actor died because of an error raised in its creation task, ",
+        "Ledger.__init__",
+    ),
+    "import-error": in_a_task("ModuleNotFoundError: No module named 'shapely'"),
+    "pickle-error": "Sending the ledger\nTypeError: cannot pickle 'sqlite3.Connection' object\n",
+    "native-crash": "(tally pid=812) *** SIGSEGV received at time=1700000000 on cpu 3 ***\n" + DEAD_WORKER,
+    "worker-called-exit": "Worker exit type: SYSTEM_ERROR Worker exit detail: Worker exits with an exit "
+    "code 3.",
+    "worker-killed": "Worker exit type: SYSTEM_ERROR Worker exit detail: The process receives a SIGTERM.",
+    "worker-vanished": DEAD_WORKER,
+    "kernel-oom": DEAD_WORKER + "slurmstepd: error: Detected 2 oom_kill events in StepId=4410.batch.",
+    "ray-memory-monitor": "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low "
+    "on memory.",
+    "shm-too-small": "ValueError: The configured object store size (8.0 GB) exceeds /dev/shm size (0.06 GB).",
+    "cuda-oom": in_a_task("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.50 GiB."),
+    "nccl-error": "[Rank 2] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8)\n" + DEAD_WORKER,
+    "node-lost": DEAD_NODE,
+    "node-stopped": "The actor died because its node has died. The actor's node was terminated expectedly: "
+    "received SIGTERM",
+    "raylet-died": "Some Ray subprocesses exited unexpectedly:\n  raylet [exit code=-9]\n" + DEAD_NODE,
+    "agent-failure": "(raylet) The raylet exited immediately because one Ray agent failed, "
+    "agent_name = dashboard_agent.\n" + DEAD_NODE,
+    "heartbeat-lag": "Exiting because this node manager has mistakenly been marked as dead by the GCS.",
+    "idle-scale-down": "(autoscaler +9m2s) Removing 1 nodes of type small (idle).\n" + DEAD_NODE,
+    "preemption": "slurmstepd: error: *** JOB 4410 ON n07 CANCELLED AT 2025-03-01T10:00:00 DUE TO "
+    "PREEMPTION ***",
+    "gcs-died": "Some Ray subprocesses exited unexpectedly:\n  gcs_server [exit code=-9]\n",
+    "gcs-unreachable": "Failed to connect to GCS at address 192.0.2.1:6379 within 5 seconds.",
+    "stale-cluster-address": "Failed to connect to the default Ray cluster address at 192.0.2.1:6379.",
+    "leftover-cluster": "ConnectionError: Ray is trying to start at 192.0.2.1:6379, but is already "
+    "running at "
+    "192.0.2.1:6379.",
+    "session-name-mismatch": "AssertionError: Session name session_2025-03-02 does not match persisted value "
+    "b'session_2025-03-01'. Perhaps there was an error connecting to Redis.",
+    "wrong-cluster-id": "ray.exceptions.AuthenticationError: WrongClusterID: the request names another "
+    "cluster",
+    "redis-connection": "Could not establish connection to Redis 192.0.2.9:6379 (context.err = 1).",
+    "redis-auth": "redis_context.cc:301: Check failed: WRONGPASS invalid username-password pair",
+    "token-auth": "RuntimeError: Authentication required: Unauthorized: Missing authentication token",
+    "port-collision": "Failed to start the grpc server. The specified port is 8076.",
+    "version-mismatch": "RuntimeError: Version mismatch: The cluster was started with:\n    Ray: 2.9.3\n"
+    "    Python: 3.10.4\nThis process on node 192.0.2.7 was started with:\n    Ray: 2.30.0\n    Python: "
+    "3.10.4\n",
+    "socket-path-too-long": "OSError: AF_UNIX path length cannot exceed 107 bytes: "
+    "'/scratch/deep/plasma_store'",
+    "tmp-permission": "PermissionError: [Errno 13] Permission denied: '/tmp/ray/ray_current_cluster'",
+    "disk-full": in_a_task("OSError: [Errno 28] No space left on device"),
+    "too-many-open-files": "(raylet) Unhandled exception: epoll: Too many open files\n" + DEAD_NODE,
+    "thread-limit": "(tally pid=812)   what():  thread: Resource temporarily unavailable\n" + DEAD_WORKER,
+    "cpus-overdetected": "Some workers of the worker process(812) have not registered within the timeout.",
+    "wrong-node-ip": "This node has an IP address of 192.0.2.7, but we cannot find a local Raylet with "
+    "the same "
+    "address.",
+    "proxy-env": "requests.exceptions.ProxyError: HTTPConnectionPool(host='gate', port=3128): Max "
+    "retries exceeded",
+    "runtime-env-setup": "ray.exceptions.RuntimeEnvSetupError: Failed to set up runtime environment.",
+    "runtime-env-too-large": "RuntimeError: Package size (731.20MiB) exceeds the maximum size of 512.00MiB.",
+    "unschedulable": "(autoscaler +6s) Error: No available node types can fulfill resource request "
+    "{'GPU': 2.0}.",
+    "job-supervisor-died": "Unexpected error occurred: Job supervisor actor died.",
+    "owner-died": "ray.exceptions.OwnerDiedError: Failed to retrieve object 00ff. The object's owner "
+    "has exited.",
+    "object-lost": "ray.exceptions.ObjectLostError: All copies of 00ff have been lost due to node failure.",
+    "k8s-evicted": "Status:  Failed\nReason:  Evicted\nMessage: The node was low on resource: "
+    "ephemeral-storage.",
+    "k8s-image-pull": "NAME         READY  STATUS\ncensus-head  0/1    ImagePullBackOff\n",
+    "k8s-probe": "Warning  Unhealthy  4s  kubelet  Readiness probe failed: bash: wget: command not found",
+    "k8s-unschedulable": "Warning  FailedScheduling  9s  0/4 nodes are available: 4 Insufficient cpu.",
+    "k8s-crash-loop": "State:   Waiting\n  Reason:  CrashLoopBackOff\n",
+    "slurm-time-limit": "slurmstepd: error: *** JOB 4410 ON n07 CANCELLED AT 2025-03-01T10:00:00 DUE TO TIME "
+    "LIMIT ***\n" + DEAD_NODE,
+    "slurm-cancelled": "slurmstepd: error: *** JOB 4410 ON n07 CANCELLED AT 2025-03-01T10:00:00 ***",
+}
+
+HEALTHY = [
+    "",
+    "(tally pid=812) Installed handlers for SIGSEGV and SIGABRT\n(tally pid=812) 0 batches ran out of memory",
+    "Writing to /data/oom/sigsegv-study/out_of_memory.csv\nJob 'oom-killer-drill' succeeded",
+    "Job submission server address: http://127.0.0.1:8265\nJob 'OOMKilled-repro-SIGSEGV' succeeded",
+    "(tally pid=812) OOM guard is on; a segmentation fault would be reported here",
+    "test_cuda_oom_is_retried PASSED\ntest_value_error PASSED\n2 passed",
+    "INFO worker.py:1841 -- Started a local Ray instance.\nepoch 3: error 0.02, no exception",
+]
+
+
+def each_line(prefix):
+    return lambda text: "".join(f"{prefix}{line}\n" for line in text.splitlines())
+
+
+def wrapped_at_words(text):
+    return "\n".join(textwrap.fill(line, 72) for line in text.splitlines())
+
+
+def cut_at(width):
+    return lambda text: "\n".join(
+        line[start : start + width] for line in text.splitlines() for start in range(0, len(line), width)
+    )
+
+
+FORMS = {
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
+    "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "colour": lambda text: each_line("\x1b[36m")(text).replace(": ", "\x1b[0m: \x1b[1;31m"),
+    "wrapped at words": wrapped_at_words,
+    "cut by a terminal": cut_at(80),
+    "cut by a narrow terminal": cut_at(47),
+    "indented": each_line("    "),
+    "quoted": each_line("> "),
+    "wrapped and quoted twice": lambda text: each_line("> > ")(wrapped_at_words(text)),
+    "timestamps": each_line("2025-03-01T10:00:00.123456789Z "),
+    "container runtime": each_line("2025-03-01T10:00:00.123456789Z stderr F "),
+    "journal": each_line("Mar  1 10:00:00 n07 ray[812]: "),
+    "pod": each_line("[pod/census-head-x7k2p/ray-head] "),
+    "compose": each_line("head-1  | "),
+    "torch rank": each_line("[rank3]: "),
+    "srun label": each_line(" 3: "),
+}
+
+
+def answer(text):
+    return [(found.cause, found.certainty) for found in why_text(text).findings[:1]]
+
+
+def test_each_cause_has_a_text():
+    assert set(TEXTS) == set(CAUSES)
+
+
+@pytest.mark.parametrize("cause", TEXTS)
+def test_the_first_finding_is_the_cause_and_quotes_the_text(cause):
+    found = why_text(TEXTS[cause]).findings[0]
+
+    assert found.cause == cause
+    assert found.evidence
+    for quote in found.evidence:
+        assert quote.text.strip("… ") in TEXTS[cause].splitlines()[quote.line - 1]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_text_as_people_paste_it_gives_the_same_answer(form):
+    pasted = {cause: answer(FORMS[form](text)) for cause, text in TEXTS.items()}
+
+    assert pasted == {cause: answer(text) for cause, text in TEXTS.items()}
+
+
+@pytest.mark.parametrize("text", HEALTHY)
+def test_alarming_words_in_a_healthy_text_are_not_findings(text):
+    assert answer(text) == []
+    assert [name for name, form in FORMS.items() if answer(form(text))] == []
+
+
+def test_rays_list_of_guesses_is_not_evidence():
+    assert [(f.cause, f.certainty) for f in why_text(DEAD_WORKER).findings] == [
+        ("worker-vanished", "possible")
+    ]
+    assert [(f.cause, f.certainty) for f in why_text(DEAD_NODE).findings] == [("node-lost", "possible")]
+
+
+@pytest.mark.skipif(not REPORTS.exists(), reason="The public bug reports are not at hand.")
+def test_public_bug_reports_get_their_model_labelled_cause():
+    reports = [json.loads(line) for line in REPORTS.read_text().splitlines()]
+    misses = [
+        (report, certainty)
+        for report in reports
+        for cause, certainty in answer(report["text"]) or [(None, None)]
+        if cause != report["cause"]
+    ]
+
+    assert [report["source"] for report, certainty in misses if certainty == "certain"] == []
+    decidable_misses = [report["source"] for report, _ in misses if report["decidable"]]
+    assert len(decidable_misses) <= 0.05 * sum(report["decidable"] for report in reports), decidable_misses
