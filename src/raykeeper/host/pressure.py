@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
+
+from raykeeper.host.cgroups import Group, find_group
 
 _NO_LIMIT = 1 << 60
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -19,14 +20,7 @@ def _number(path: Path, key: str = "") -> int | None:
     return None
 
 
-@dataclass(frozen=True)
-class MemoryGroup:
-    """A process's memory cgroup, in version 1 or 2."""
-
-    path: Path
-    top: Path
-    version: int
-
+class MemoryGroup(Group):
     def oom_kills(self) -> int | None:
         return _number(
             self.path / ("memory.events" if self.version == 2 else "memory.oom_control"), "oom_kill "
@@ -36,27 +30,15 @@ class MemoryGroup:
         return _number(self.path / ("memory.current" if self.version == 2 else "memory.usage_in_bytes"))
 
     def limit(self) -> int | None:
-        """The tightest on the way up: Slurm and Kubernetes set theirs on an ancestor."""
+        """The tightest on the way up."""
         name = "memory.max" if self.version == 2 else "memory.limit_in_bytes"
-        folders = [folder for folder in (self.path, *self.path.parents) if folder.is_relative_to(self.top)]
-        return min((n for folder in folders if (n := _number(folder / name)) and n < _NO_LIMIT), default=None)
+        limits = (_number(folder / name) for folder in self.lineage())
+        return min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)
 
 
 def find_memory_group(membership: str, mounts: str) -> MemoryGroup | None:
-    """From the texts of /proc/PID/cgroup and /proc/self/mountinfo."""
-    rows = [line.split(":", 2) for line in membership.splitlines() if line.count(":") >= 2]
-    groups = {name: path for _, names, path in rows for name in names.split(",")}
-    version, group = (1, groups["memory"]) if "memory" in groups else (2, groups.get(""))
-    for line in mounts.splitlines() if group else ():
-        mount, _, source = (part.split() for part in line.partition(" - "))
-        wanted = (
-            source[:1] == ["cgroup2"]
-            if version == 2
-            else source[:1] == ["cgroup"] and "memory" in source[-1].split(",")
-        )
-        if wanted and group and Path(group).is_relative_to(mount[3]):
-            return MemoryGroup(Path(mount[4], Path(group).relative_to(mount[3])), Path(mount[4]), version)
-    return None
+    group = find_group("memory", membership, mounts)
+    return MemoryGroup(*group) if group else None
 
 
 def cgroups_of(pid: int) -> str:
