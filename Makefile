@@ -20,7 +20,7 @@ demo: .venv/.has-ray ## Crash a worker on real Ray, then read its log from the a
 	$(BIN)/python examples/demo.py
 
 test: .venv/.has-dev ## Run the tests that need only Python
-	$(BIN)/python -m pytest -m "not system" $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not system" $(ARGS)
 
 lint: .venv/.has-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check
@@ -29,7 +29,7 @@ lint: .venv/.has-dev ## Check style, types and the direction of imports
 	$(BIN)/lint-imports
 
 test-system: .venv/.has-dev debian-tools conda-tools .tools/wheels ## Run the tests that need root or outside tools
-	$(BIN)/python -m pytest -m system -rsfE $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m system -rsfE $(ARGS)
 
 bench: .venv/.has-dev ## Measure raykeeper against its targets
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -21,6 +21,7 @@ NO_DASHBOARD = (*SMALL, "--include-dashboard=false")
 
 # Starts in no time, for tests of signals and streams. Like `ray start` it leaves a daemon and an address.
 _STAND_IN_RAY = """#!/bin/sh
+[ "$1" = start ] || exit 2
 temp=${3#--temp-dir=}
 eval "$BEFORE_RAY_STARTS"
 mkdir -p "$temp/session_$(date +%Y-%m-%d_%H-%M-%S)_000000_$$/logs"
