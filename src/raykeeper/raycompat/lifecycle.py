@@ -10,6 +10,8 @@ from raykeeper.host.processes import Process, terminate
 
 # A socket's path is limited to 107 bytes. This is the longest that Ray makes below its temp dir.
 MAX_TEMP_DIR_BYTES = 107 - len("/session_2026-01-01_00-00-00_000000_4194304/sockets/dash_TaskEventsHead")
+# Beyond this not even a raylet starts, unless the pid in the session's name happens to be short.
+MAX_TEMP_DIR_BYTES_FOR_A_RAYLET = 107 - len("/session_2026-01-01_00-00-00_000000_4194/sockets/plasma_store")
 
 # The daemons that flush their logs on SIGTERM, with the seconds that each may take. The raylet goes
 # first: it stops the workers, and needs the GCS to record that its end was expected.
@@ -30,6 +32,10 @@ def temp_dir_in(root: Path) -> Path:
 def session_dirs(temp_dir: Path) -> list[Path]:
     """Oldest first."""
     return sorted(path for path in temp_dir.glob("session_*") if not path.is_symlink())
+
+
+def address_file_in(temp_dir: Path) -> Path:
+    return temp_dir / _ADDRESS_FILE
 
 
 def started_address(temp_dir: Path) -> str | None:

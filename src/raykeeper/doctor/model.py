@@ -1,0 +1,70 @@
+"""What a check says."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["pass", "warn", "fail", "unknown"]
+WORST_FIRST: tuple[Status, ...] = ("fail", "warn", "unknown", "pass")
+
+
+@dataclass(frozen=True)
+class Check:
+    """`check` is the id of a cause wherever `why` has one. `summary` may hold untrusted text."""
+
+    check: str
+    status: Status
+    summary: str
+    fix: str | None = None
+
+    @property
+    def is_trouble(self) -> bool:
+        return self.status in ("warn", "fail")
+
+    def as_line(self) -> str:
+        return " ".join(filter(None, (f"{self.check}:", self.summary, self.fix)))
+
+
+def passed(check: str, summary: str) -> Check:
+    return Check(check, "pass", summary)
+
+
+def unknown(check: str, summary: str, fix: str | None = None) -> Check:
+    return Check(check, "unknown", summary, fix)
+
+
+def warning(check: str, summary: str, fix: str | None = None) -> Check:
+    return Check(check, "warn", summary, fix or usual_fix(check))
+
+
+def failure(check: str, summary: str, fix: str | None = None) -> Check:
+    return Check(check, "fail", summary, fix or usual_fix(check))
+
+
+def usual_fix(cause: str) -> str:
+    """What `why` would advise."""
+    from raykeeper.diagnose.rules import CAUSES  # A healthy start need not load the rules.
+
+    return CAUSES[cause].fix
+
+
+def one_for_each_id(checks: Iterable[Check]) -> list[Check]:
+    """Where several checks share an id, keep what is said by all the troubled, or else by the worst."""
+    groups: dict[str, list[Check]] = {}
+    for check in checks:
+        groups.setdefault(check.check, []).append(check)
+    merged = []
+    for name, group in groups.items():
+        group.sort(key=lambda check: WORST_FIRST.index(check.status))
+        kept = [check for check in group if check.is_trouble or check.status == group[0].status]
+        summary = " ".join(dict.fromkeys(check.summary for check in kept))
+        fix = " ".join(dict.fromkeys(check.fix for check in kept if check.fix))
+        merged.append(Check(name, group[0].status, summary, fix or None))
+    return merged
+
+
+def size(count: float) -> str:
+    """In the decimal units that Ray's options and messages use."""
+    return f"{count / 1e9:.1f} GB" if count >= 999.5e6 else f"{count / 1e6:.0f} MB"
