@@ -127,6 +127,63 @@ HEALTHY = [
     "(tally pid=812) OOM guard is on; a segmentation fault would be reported here",
     "test_cuda_oom_is_retried PASSED\ntest_value_error PASSED\n2 passed",
     "INFO worker.py:1841 -- Started a local Ray instance.\nepoch 3: error 0.02, no exception",
+    "Mounting the system file cache\nReading the mem file and the problem files",
+    "Login form: a wrong password is now shown in red",
+    "Summary: no import error: 0, proxy error rate 0, pickling error count 0, no NCCL errors",
+    "System exit hooks were installed\nSpot interrupt handling is on",
+    "Scenario 4: the model is infeasible, trying the next\nStopping the search due to time limit",
+    "Results are in /tmp/ray/session_2025-03-01/out\nChecked that guests get permission denied",
+    "    try:\n        import ujson\n    except ImportError:\n        import json",
+    "(raylet) 0 Workers (tasks / actors) killed due to memory pressure (OOM)",
+]
+
+# Other releases' and libraries' ways to say it, and texts that resemble another cause.
+WORDINGS = [
+    ("too-many-open-files", "accept failed: EMFILE"),
+    ("ray-memory-monitor", "Memory usage 960B exceeded threshold of 950B (95.0% of 1000B limit)"),
+    ("ray-memory-monitor", "(raylet) 10 Workers (tasks / actors) killed due to memory pressure (OOM)"),
+    ("shm-too-small", "ValueError: The configured object store size exceeds the capacity of /dev/shm."),
+    ("native-crash", "./census.sh: line 9:  812 Segmentation fault      python main.py"),
+    (
+        "raylet-died",
+        "[2025-03-01 10:00:00,000 E 7 7] (raylet) logging.cc:361: *** SIGSEGV received at time=1",
+    ),
+    (
+        "gcs-died",
+        "[2025-03-01 10:00:00,000 E 7 7] (gcs_server) logging.cc:361: *** SIGSEGV received at time=1",
+    ),
+    ("node-lost", "Task failed due to the node dying."),
+    ("actor-init-error", "Worker exits because there was an exception in the initialization method."),
+    ("unschedulable", "The autoscaler could not find a node type to satisfy the request: [{'TPU': 4.0}]."),
+    ("unschedulable", "Demands:\n {'GPU': 2.0}: 3+ pending tasks/actors"),
+    ("version-mismatch", "AttributeError: Can't get attribute 'Plan' on <module 'ray.data.plan'>"),
+    ("wrong-node-ip", "This node has an IP address of 192.0.2.7, while we can not found the matched Raylet"),
+    ("native-crash", "(tally pid=812) Extension modules: yaml._yaml, ray._raylet (total: 2)"),
+    ("native-crash", "srun: error: n07: tasks 0-3: Bus error"),
+    ("user-exception", "Unhandled error (suppress with 'RAY_IGNORE_UNHANDLED_ERRORS=1'): ray::tally()"),
+    ("job-supervisor-died", "Status message: Unexpected error occurred: The actor died unexpectedly"),
+    ("raylet-died", "Could not connect to socket /tmp/ray/session_latest/sockets/raylet"),
+    ("tmp-permission", "mkdir failed, Permission denied: /tmp/ray"),
+    ("thread-limit", "bash: fork: retry: No child processes"),
+    (
+        "runtime-env-setup",
+        '  File "C:\\env\\site-packages\\ray\\_private\\runtime_env\\conda.py", line 7, in create\n'
+        "ValueError: words that no rule knows",
+    ),
+    (
+        "pickle-error",
+        '  File "/env/site-packages/ray/_private/serialization.py", line 7, in unpack\n'
+        "TypeError: Ledger.__init__() missing 1 required positional argument: 'year'",
+    ),
+    (
+        "worker-vanished",
+        "ray.exceptions.WorkerCrashedError: The worker died unexpectedly while executing this task.\n\n"
+        "The above exception was the direct cause of the following exception:\n\n"
+        '  File "/srv/census/main.py", line 40, in main\nRuntimeError: the census stopped',
+    ),
+    ("user-exception", in_a_task("PermissionError: [Errno 13] Permission denied: '/home/ray/census.csv'")),
+    ("user-exception", in_a_task("HTTPError: 401 Unauthorized for url: https://example.org/census")),
+    ("user-exception", in_a_task("BlockingIOError: [Errno 11] Unable to lock the file")),
 ]
 
 
@@ -162,6 +219,8 @@ FORMS = {
     "pod": each_line("[pod/census-head-x7k2p/ray-head] "),
     "compose": each_line("head-1  | "),
     "torch rank": each_line("[rank3]: "),
+    "vllm": each_line("ERROR 03-01 10:00:00 [core.py:340] "),
+    "exception group": each_line("    | "),
     "srun label": each_line(" 3: "),
 }
 
@@ -195,6 +254,38 @@ def test_text_as_people_paste_it_gives_the_same_answer(form):
 def test_alarming_words_in_a_healthy_text_are_not_findings(text):
     assert answer(text) == []
     assert [name for name, form in FORMS.items() if answer(form(text))] == []
+
+
+@pytest.mark.parametrize(("cause", "text"), WORDINGS)
+def test_other_wordings(cause, text):
+    assert why_text(text).findings[0].cause == cause
+
+
+@pytest.mark.parametrize(
+    ("frame", "where"),
+    [
+        ("Cell In[3], line 2", "In[3]:2"),
+        ("File ~/census/steps.py:12, in tally(rows)", "~/census/steps.py:12"),
+    ],
+)
+def test_a_notebooks_traceback_is_read(frame, where):
+    found = why_text(f"{frame}\n----> 2 rows['district']\n\nKeyError: 'district'").findings[0]
+
+    assert found.summary == f"The program raised KeyError: 'district' at {where}."
+
+
+def test_the_memory_monitors_figures_are_read_in_both_wordings():
+    for figures in ("7.70GB / 8.00GB", "7.70GB used / 8.00GB limit"):
+        found = why_text(f"Memory on the node (IP: 192.0.2.7, ID: 4be1) was {figures} (0.96)").findings[0]
+
+        assert "7.70GB of the node's 8.00GB" in found.summary
+
+
+def test_a_warning_about_pythons_patch_number_does_not_hide_the_cause():
+    warning = TEXTS["version-mismatch"].replace("RuntimeError: Version", "Python patch version")
+
+    assert answer(warning) == [("version-mismatch", "possible")]
+    assert answer(warning + TEXTS["user-exception"]) == [("user-exception", "likely")]
 
 
 def test_rays_list_of_guesses_is_not_evidence():

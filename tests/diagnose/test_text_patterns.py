@@ -14,7 +14,7 @@ except ImportError:  # Python 3.10
     import sre_parse as parser
 
 SIGNS = [(cause.id, sign) for cause in CAUSES.values() for sign in cause.signs if isinstance(sign.finds, str)]
-PATTERNS = [sign.pattern for _, sign in SIGNS] + [
+PATTERNS = [pattern for _, sign in SIGNS for pattern in (sign.pattern, sign.pattern_of_words)] + [
     value
     for module in (passage, tracebacks)
     for value in vars(module).values()
@@ -88,6 +88,12 @@ def test_no_sign_needs_a_capital_or_white_space_which_the_text_has_lost():
     lost = [s.finds for _, s in SIGNS if any(is_lost(*n) for n in nodes(parser.parse(s.pattern.pattern)))]
 
     assert lost == []
+
+
+def test_no_sign_has_an_inner_line_start_or_a_repeated_space_which_would_not_work():
+    misplaced = [sign.finds for _, sign in SIGNS if re.search(r"[|(:]\^| [?*+]", sign.finds)]
+
+    assert misplaced == []
 
 
 def test_what_a_sign_says_is_filled_in_by_its_groups():

@@ -32,6 +32,7 @@ Cause(
    or a progress message cannot match.
 2. Write the pattern in lower case. Pattern and text both lose their white space before they are compared, so
    that wrapped lines match; `\\s` and `\\b` are of no use. A leading `^` means the start of a line.
+   A short match must also begin a word, and have no space where the pattern has none.
 3. Bound every repeat: `.{0,80}?`, never `.*`. A test refuses a pattern that could be slower than linear.
 4. Choose the `Depth`. Of several signs in one text, the one with the lowest depth is taken as the root.
 5. Mark a sign `"certain"` only if nothing else prints it, and `"possible"` if it has other common causes.

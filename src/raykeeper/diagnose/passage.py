@@ -16,7 +16,7 @@ from raykeeper.diagnose.model import Quote
 _LONGEST_QUOTE = 300
 _LONGEST_LINE = 20_000
 # Also colour codes whose escape byte was dropped, or spelled out, on the way.
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]|(?:\\x1b|\\033|\\u001b|\^\[|\ufffd|␛)?\[[0-9;]{1,12}m")
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]|(?:\\x1b|[\\#]033|\\u001b|\^\[|\ufffd|␛)?\[[0-9;]{1,12}m")
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d| UTC)?"
 _PREFIX = re.compile(
     "|".join(
@@ -29,6 +29,8 @@ _PREFIX = re.compile(
             r"\s{0,4}\d{1,5}:(?: |$)",  # srun --label
             r"[A-Za-z][\w.-]{0,120} {1,40}\|(?: |$)",  # docker compose
             r"E {3}",  # pytest
+            r" {0,8}\|(?: |$)",  # Exception groups, and Buildkite.
+            r"(?:ERROR|WARNING|INFO) \d\d-\d\d \d\d:\d\d:\d\d \[?[\w./]{1,100}:\d{1,6}\] ?",  # vLLM
             r"\((?P<who>(?:[^()\n]{1,120} )?pid=[^()\n]{1,80}|(?:raylet|gcs_server|autoscaler|scheduler)[^()\n]{0,60})\) ?",  # noqa: E501
         ]
     )
@@ -72,6 +74,36 @@ class Passage:
     @cached_property
     def line_starts(self) -> frozenset[int]:
         return frozenset(self._starts)
+
+    @cached_property
+    def _after_spaces(self) -> frozenset[int]:
+        """Line breaks do not count, because a terminal puts them inside words too."""
+        return frozenset(
+            position
+            for start, line in zip(self._starts, self.lines, strict=False)
+            for position in accumulate(map(len, line.text.split()[:-1]), initial=start)
+            if position != start
+        )
+
+    def starts_a_word(self, position: int) -> bool:
+        """Also a part of a CamelCase name, and what follows a spelled-out escape such as \\n."""
+        before, first = self.squashed[max(0, position - 2) : position], self.squashed[position : position + 2]
+        return (
+            not (before[-1:] + first[:1]).isalpha()
+            or (first[:1].isupper() and (before[-1:].islower() or first[1:].islower()))
+            or before.startswith("\\")
+            or position in self.line_starts
+            or position in self._after_spaces
+        )
+
+    def words(self, start: int, end: int) -> str:
+        """That part of `flat`, with the spaces back that stood between two letters."""
+        return "".join(
+            f" {self.flat[at]}"
+            if at > start and at in self._after_spaces and self.flat[at - 1 : at + 1].isalpha()
+            else self.flat[at]
+            for at in range(start, end)
+        )
 
     def only(self, wanted: Callable[[Line], bool]) -> Passage:
         return Passage(self.source, filter(wanted, self.lines))

@@ -11,8 +11,11 @@ from functools import cached_property
 
 from raykeeper.diagnose.model import Certainty, Quote
 from raykeeper.diagnose.passage import Passage
+from raykeeper.diagnose.tracebacks import exceptions_in
 
 _MOST_TRIED = 1000
+# A longer match cannot come about by chance, from words that have run together.
+_LONGEST_ACCIDENT = 24
 
 
 class Depth(IntEnum):
@@ -41,8 +44,8 @@ class Sign:
     """`finds` is a function of a passage, or a regular expression.
 
     Write the expression in lower case, with spaces as in the message: both sides lose all white space
-    before they are compared. A leading ^ means the start of a line. Bound every repeat, so that no line can
-    make it slow. Named groups fill in `says`.
+    before they are compared. A leading ^ means the start of a line, for every alternative. Bound every
+    repeat, so that no line can make it slow. A look-behind can hold no space. Named groups fill in `says`.
     """
 
     finds: str | Callable[[Passage], Hit | None]
@@ -53,17 +56,32 @@ class Sign:
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
-        return re.compile(str(self.finds).removeprefix("^").replace(" ", ""))
+        return self._compiled(space="")
+
+    @cached_property
+    def pattern_of_words(self) -> re.Pattern[str]:
+        return self._compiled(space=" ?")
+
+    def _compiled(self, space: str) -> re.Pattern[str]:
+        return re.compile(str(self.finds).removeprefix("^").replace(" ", space))
 
     def search(self, passage: Passage) -> Hit | None:
         if not isinstance(self.finds, str):
             return self.finds(passage)
         for match, _ in zip(self.pattern.finditer(passage.flat), range(_MOST_TRIED), strict=False):
-            if not self.finds.startswith("^") or match.start() in passage.line_starts:
+            if self._is_meant(passage, *match.span()):
                 spans = {name: match.span(name) for name, value in match.groupdict().items() if value}
                 values = {name: passage.squashed[start:end] for name, (start, end) in spans.items()}
                 return Hit(match.start(), (passage.quote_at(match.start()),), values)
         return None
+
+    def _is_meant(self, passage: Passage, start: int, end: int) -> bool:
+        """Without its spaces, "system file" holds EMFILE and "wrong password" holds WRONGPASS."""
+        if str(self.finds).startswith("^") and start not in passage.line_starts:
+            return False
+        return end - start > _LONGEST_ACCIDENT or (
+            passage.starts_a_word(start) and bool(self.pattern_of_words.fullmatch(passage.words(start, end)))
+        )
 
 
 @dataclass(frozen=True)
@@ -91,6 +109,27 @@ class Match:
     @property
     def summary(self) -> str:
         return self.sign.says.format_map(defaultdict(str, self.hit.values)) or self.cause.means
+
+
+def crash_of(daemon: str) -> str:
+    """A failed check or a fatal signal, in a line that one of Ray's C++ daemons logged under its name."""
+    last_words = r".{0,200}?check failed|\*\*\* sig(?:segv|abrt|fpe|ill|bus)"
+    return rf"\({daemon}\) [\w.]{{1,60}}:\d{{1,5}}:(?:{last_words})"
+
+
+def raised_in(*files: str) -> Callable[[Passage], Hit | None]:
+    """A sign for any exception that Ray's own code raised in one of these files or folders of its package.
+
+    Where Ray raised it tells the cause, even when the words are new.
+    """
+
+    def finds(passage: Passage) -> Hit | None:
+        for raised in exceptions_in(passage):
+            if any(file in raised.in_rays_file for file in files):
+                return Hit(0, (passage.quote(raised.line),), {"error": str(raised)})
+        return None
+
+    return finds
 
 
 def look_for(pattern: str, passage: Passage) -> Hit | None:

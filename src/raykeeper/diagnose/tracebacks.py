@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from raykeeper.diagnose.passage import Passage, shorten
@@ -13,9 +15,12 @@ _EXCEPTION = re.compile(
     r"(?:\((?P<inner>[\w.]{1,200})\))?(?::(?P<message>.{0,2000})|\s{0,200}$)"
 )
 _ANY_EXCEPTION = re.compile(r"(?P<type>[A-Za-z_][\w.]{0,200})(?::(?P<message>.{0,2000})|\s{0,200}$)")
-_FRAME = re.compile(r'(?P<indent>\s{0,200})File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9})')
+# As Python writes it, or as a notebook does.
+_FRAME = re.compile(
+    r'(?P<indent>\s{0,200})(?:File "?|Cell )(?P<file>[^"]{1,500}?)(?:"?, line |:)(?P<line>\d{1,9})(?![\w/\\])'
+)
 _REMOTE = re.compile(r"ray::(?P<name>[\w.<>]{1,200})\(\)")
-_RAYS_OWN = re.compile(r"(?:-packages|^python)/ray/")
+_RAYS_OWN = re.compile(r"(?:-packages|^python|/ray/python)/ray/")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
 
 
@@ -26,22 +31,28 @@ class Raised(NamedTuple):
     where: str  # The innermost frame that is not Ray's, as FILE:LINE.
     by_ray: bool  # It is one of Ray's types, or Ray's own code raised it.
     remote: str  # The task or actor method, if it was raised in one.
+    in_rays_file: str  # The innermost frame's file within Ray's package, if it is there.
+    follows_rays: bool  # It was raised while one of Ray's errors was being handled.
 
     def __str__(self) -> str:
         return shorten(f"{self.type}: {self.message}" if self.message else self.type, 160)
 
 
-def exceptions_in(passage: Passage) -> list[Raised]:
-    found = []
-    where = remote = ""
-    innermost_is_rays = in_frames = False
+@lru_cache(maxsize=1)  # Several rules ask about each passage in turn.
+def exceptions_in(passage: Passage) -> Sequence[Raised]:
+    found: list[Raised] = []
+    where = remote = rays_file = ""
+    in_frames = follows_rays = False
     margin = 0
     for index, line in enumerate(passage.lines):
         if frame := _FRAME.match(line.text):
-            innermost_is_rays, in_frames = bool(_RAYS_OWN.search(frame["file"])), True
-            where = where if innermost_is_rays else f"{frame['file']}:{frame['line']}"
+            in_frames, path = True, frame["file"].replace("\\", "/")
+            rays_file = path[package.end() :] if (package := _RAYS_OWN.search(path)) else ""
+            where = where if rays_file else f"{frame['file']}:{frame['line']}"
             margin = max(0, len(frame["indent"]) - 2)
             continue
+        if found and line.text.lstrip().startswith(_CHAINED):
+            follows_rays = found[-1].follows_rays or found[-1].type.startswith("ray.exceptions.")
         if call := _REMOTE.search(line.text, 0, 1000):
             remote = call["name"]
         # Among frames, a line that is indented past the traceback's margin is source code.
@@ -51,9 +62,10 @@ def exceptions_in(passage: Passage) -> list[Raised]:
             match = match if match["type"].rpartition(".")[2][:1].isupper() else None
         if match:
             kind = match["type"]
-            by_ray = innermost_is_rays or kind.startswith(("ray.", "Ray", "grpc."))
-            found.append(Raised(index, kind, (match["message"] or "").strip(), where, by_ray, remote))
-            where, innermost_is_rays, in_frames = "", False, False
+            by_ray = bool(rays_file) or kind.startswith(("ray.", "Ray", "grpc."))
+            message = (match["message"] or "").strip()
+            found.append(Raised(index, kind, message, where, by_ray, remote, rays_file, follows_rays))
+            where, rays_file, in_frames, follows_rays = "", "", False, False
     return found
 
 

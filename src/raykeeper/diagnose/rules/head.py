@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from raykeeper.diagnose.signs import Cause, Depth, Sign
+from raykeeper.diagnose.signs import Cause, Depth, Sign, crash_of, raised_in
 
 GCS_GONE = r"failed to connect to gcs within \d{1,5} seconds|gcs (?:is not|has been un)available for"
 
@@ -13,7 +13,7 @@ CAUSES = (
         Depth.PROCESS - 4,
         [
             Sign(r"gcs_server \[exit code=-?\d{1,3}\]", beats=("native-crash",)),
-            Sign(r"\(gcs_server\) [\w.]{1,60}:\d{1,5}:.{0,200}?check failed", beats=("native-crash",)),
+            Sign(crash_of("gcs_server"), beats=("native-crash",)),
             Sign(GCS_GONE, "possible", "The GCS stopped answering. Most often it has died."),
             Sign(
                 "gcs may have been killed|gcs (?:server )?(?:has died|is dead|crashed)|failed to start gcs",
@@ -40,6 +40,10 @@ CAUSES = (
                 "|timed out while waiting for gcs to become available"
             ),
             Sign("failed to get cluster id from gcs|failed to connect to ray cluster at|gcs is unavailable"),
+            Sign(
+                "internal kv (?:get|put|list) failed|could not read .{1,40}? from (?:gcs|redis)", "possible"
+            ),
+            Sign(raised_in("gcs_utils.py", "gcs_pubsub.py"), "possible", depth=Depth.SYMPTOM),
             Sign(
                 "ray client connection timeout|could not find any running ray instance",
                 "possible",
@@ -97,7 +101,7 @@ CAUSES = (
         Depth.RESOURCE - 2,
         [
             Sign(
-                "wrongclusterid|wrong cluster id|accessing gcs after it has restarted|mismatched cluster ?id"
+                "wrongclusterid|wrong cluster id|accessing gcs after it has restarted|mismatched cluster id"
             ),
             Sign("gcs returned an authentication error. this may happen when gcs is not backed by a db"),
         ],
@@ -113,7 +117,7 @@ CAUSES = (
             Sign(r"(?:failed|unable) to connect to redis|redis\.exceptions\.(?:connection|timeout)error"),
             Sign(
                 r"failed to (?:get response|resolve dns).{0,200}?redis"
-                r"|redis.{0,60}?connection (?:lost|refused|closed)"
+                r"|redis(?!trib|cover).{0,60}?connection (?:lost|refused|closed)"
             ),
             Sign(
                 r"readonly you can't write against|failed to connect to redis due to"
@@ -124,6 +128,8 @@ CAUSES = (
                 r"(?:check failed|didn't get reply|an unexp)"
             ),
             Sign(r"redis (?:request|command) \[.{0,200}?failed|failed to get redis (?:reply|info)"),
+            Sign("failed to (?:send|run) redis command|redis command submission failed"),
+            Sign("timed out waiting for redis command|giving up connecting to redis"),
         ],
     ),
     Cause(
@@ -156,9 +162,11 @@ CAUSES = (
             Sign(r"ray\.exceptions\.authenticationerror|token authentication is enabled but"),
             Sign(
                 r"(?:status(?: code)?|error):? 40[13].{0,200}?(?::8265|/api/(?:jobs|v0|version))"
-                r"|401 unauthorized"
+                r"|40[13] (?:client error: )?(?:unauthorized|forbidden)"
+                r".{0,200}?(?::8265|/api/(?:jobs|v0|version))"
             ),
-            Sign(r"statuscode\.unauthenticated|authenticationerror", "possible", depth=Depth.WARNING),
+            Sign(r"statuscode\.unauthenticated|401 unauthorized", "possible", depth=Depth.WARNING),
+            Sign("^authenticationerror", "possible", depth=Depth.WARNING),
         ],
         to_settle="Check that the head has not restarted, and that the address is not a stale one.",
     ),

@@ -2,7 +2,11 @@ from __future__ import annotations
 
 from raykeeper.diagnose.signs import Cause, Depth, Sign
 
-_RAY_PATH = r"[^'\"]{0,200}?(?:/ray|session_\d|/tmp)[^'\"]{0,200}"
+# Not /home/ray, which is the home in Ray's images.
+_RAY_PATH = (
+    r"[^'\"]{0,200}?(?:(?<!/home)/ray(?=['\"])|/tmp/ray(?!\w)|/session_[\dl]|/ray_current_cluster)"
+    r"[^'\"]{0,200}"
+)
 
 CAUSES = (
     Cause(
@@ -33,14 +37,19 @@ CAUSES = (
         Depth.RESOURCE - 1,
         [
             Sign(
-                r"the cluster was started with: ray: (?P<ray>[\w.+]{1,30}?) python: (?P<python>[\d.]{1,12})"
+                r"(?<!patchversionmismatch:)the cluster was started with: ray: (?P<ray>[\w.+]{1,30}?) "
+                r"python: (?P<python>[\d.]{1,12})"
                 r".{0,300}?started with: ray: (?P<our_ray>[\w.+]{1,30}?) python: "
                 r"(?P<our_python>\d\.\d{1,2}\.\d{1,2})",
                 "certain",
                 "The cluster has Ray {ray} on Python {python}, and this process Ray {our_ray} on Python "
                 "{our_python}.",
             ),
-            Sign("version mismatch: the cluster was started with", "certain"),
+            Sign("(?<!patch)version mismatch: the cluster was started with", "certain"),
+            Sign(
+                r"can't get attribute '\w{1,100}' on <module 'ray\.",
+                says="Ray's own classes differ between the two sides.",
+            ),
             Sign(
                 "python minor versions differ between client and server|client ray installation incompatible"
             ),
@@ -66,8 +75,9 @@ CAUSES = (
                 rf"(?P<path>{_RAY_PATH})['\"]",
                 says="This user may not write to {path}.",
             ),
+            Sign("permission denied:? ['\"]?/tmp/ray"),
             Sign(r"in (?:try_to_create_directory|_init_temp).{0,600}?permissionerror"),
-            Sign(r"(?:/tmp/ray|session_\d{4}).{0,200}?permission denied"),
+            Sign(r"(?:/tmp/ray|session_\d{4})[\w./-]{0,200}?['\":\]]{1,3} permission denied"),
         ],
     ),
     Cause(
@@ -106,10 +116,12 @@ CAUSES = (
                 r"|pthread_create.{0,60}?failed"
             ),
             Sign(
-                r"can't start new thread|rlimit_nproc|thread creation failed"
+                r"can't start new thread|rlimit_nproc -?\d{1,12} current|thread creation failed|fork: retry:"
                 r"|(?:unable|failed) to (?:create|spawn) (?:new )?(?:native )?thread"
             ),
-            Sign(r"blockingioerror: \[errno 11\]|resource temporarily unavailable \[ system:11"),
+            Sign(r"resource temporarily unavailable \[ system:11|system:11: resource temporarily"),
+            Sign(r"(?:_fork_exec|os\.fork|_execute_child).{0,300}?blockingioerror: \[errno 11\]"),
+            Sign(r"\[errno 11\] resource temporarily unavailable", "possible", depth=Depth.WARNING),
         ],
     ),
     Cause(
@@ -128,7 +140,7 @@ CAUSES = (
                 "possible",
                 depth=Depth.SYMPTOM + 5,
             ),
-            Sign(r"failed to register worker .{0,80}?to raylet", "possible"),
+            Sign("failed to register worker .{0,200}?to raylet.{0,100}?end of file", "possible"),
         ],
         to_settle="Compare `ray status` with `nproc` inside the job.",
     ),
@@ -140,7 +152,7 @@ CAUSES = (
         [
             Sign(
                 r"this node has an ip address of .{1,100}?"
-                r"(?:can ?not find|but we cannot find|could not find)",
+                r"(?:can not|could not) f(?:ou|i)nd",
                 "possible",
             ),
             Sign(r"cannot assign requested address|\[errno 99\]|none of the raylets.{0,60}?match"),

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from raykeeper.diagnose.signs import Cause, Depth, Sign
+from raykeeper.diagnose.signs import Cause, Depth, Sign, raised_in
 
 CAUSES = (
     Cause(
@@ -17,10 +17,16 @@ CAUSES = (
             ),
             Sign("runtimeenvsetuperror|runtime_env setup failed|runtime_env_setup_failed"),
             Sign(
-                "failed to (?:set ?up|create) (?:the )?runtime env"
+                "failed to (?:set up|create) (?:the )?runtime env"
                 "|runtime env(?:ironment)? (?:creation|setup) failed"
             ),
             Sign("failed to download (?:runtime_env )?(?:file )?package|failed to install (?:pip|conda|uv)"),
+            Sign("may have gone wrong while installing the runtime_env"),
+            Sign(
+                raised_in("runtime_env/"),
+                says="Ray could not build the runtime_env: {error}",
+                depth=Depth.EXCEPTION - 2,
+            ),
         ],
     ),
     Cause(
@@ -36,8 +42,8 @@ CAUSES = (
                 "certain",
                 "The runtime_env's package is {size}, and the limit is {limit}.",
             ),
-            Sign(r"request ?entity too large|maximum request body size \d{1,12} exceeded|status code 413"),
-            Sign(r"package.{0,300}?message larger than max|exceeds the maximum size of"),
+            Sign(r"request entity too large|maximum request body size \d{1,12} exceeded|status code 413"),
+            Sign(r"package.{0,300}?message larger than max|package size \(.{1,20}?\) exceeds the maximum"),
             Sign(r"is very large \([\d.]{1,10}[mg]ib\)\. consider adding", "possible", depth=Depth.WARNING),
         ],
     ),
@@ -58,8 +64,18 @@ CAUSES = (
             Sign("no available node types can fulfill|there are tasks with infeasible resource requests"),
             Sign(
                 "(?:cannot|can't|could not) be scheduled (?:right now|in the cluster)"
-                "|is (?:currently )?infeasible"
+                "|cannot currently be scheduled"
+                "|(?:task|actor|placement group).{0,160}?is (?:currently )?infeasible"
             ),
+            Sign("could not find a node type to satisfy|cannot fit into any bundles for the placement group"),
+            Sign("there are not enough resources for the tasks or actors"),
+            # As vLLM, verl and `ray status` say it.
+            Sign(
+                "waiting for creating a placement group|number of required .{1,12}? exceeds the total number"
+                r"|total available gpus [\d.]{1,8} is less than total desired",
+                depth=Depth.EXCEPTION - 2,
+            ),
+            Sign(r"\d\+ pending (?:placement groups|tasks/actors)", "possible", depth=Depth.HINT),
             Sign(
                 "no trial is running and no new trial has been started"
                 "|insufficient cluster resources to launch"
@@ -79,6 +95,7 @@ CAUSES = (
         Depth.SYMPTOM - 2,
         [
             Sign("job supervisor actor died|failed to get job supervisor|job_supervisor_actor_died"),
+            Sign("unexpected error occurred: the actor died"),
             Sign(r"class_name: jobsupervisor|name: _ray_internal_job_actor_"),
         ],
     ),
@@ -108,7 +125,7 @@ CAUSES = (
             ),
             Sign(
                 "all copies of .{1,80}? have been lost|is lost due to node failure"
-                "|referencecountingassertionerror"
+                "|referencecountingassertionerror|the object cannot be reconstructed because"
             ),
         ],
     ),

@@ -26,16 +26,18 @@ CAUSES = (
                 "The kernel's OOM killer ended process {pid}.",
             ),
             Sign(r"invoked oom-killer|oom-kill:constraint=|task \d{1,6}: out of memory|have been oom killed"),
+            Sign(r"exceeded (?:job|step) memory limit|state[:=] out_of_memory|term_memlimit"),
             Sign(
-                r"exceeded (?:job|step) memory limit|state: out_of_memory|term_memlimit"
-                r"|killed by the oom killer\.$"
-            ),
-            Sign(
-                r"^oomkilled|\(oomkilled\)|(?:was|got|gets|is|status:?) oomkilled",
+                r"\(oomkilled\)|(?:was|got|gets|is|status:?) oom killed",
                 "possible",
                 depth=Depth.WARNING,
             ),
-            Sign(r"exit code:? 137(?!\d)|line \d{1,6}: \d{1,9} killed", "possible", depth=Depth.SYMPTOM + 3),
+            Sign("^oomkilled", "possible", depth=Depth.WARNING),
+            Sign(
+                r"exit code:? 137(?!\d)|line \d{1,6}: \d{1,9} killed|tasks? [\d,-]{1,40}: killed",
+                "possible",
+                depth=Depth.SYMPTOM + 3,
+            ),
         ],
         to_settle="`dmesg -T | grep -i 'killed process'` on that node, or the pod's last state.",
     ),
@@ -47,13 +49,20 @@ CAUSES = (
         Depth.OUTSIDE + 5,
         [
             Sign(
-                r"memory on the node \(ip.{0,700}?was (?P<used>[\d.]{1,12}gb) / (?P<total>[\d.]{1,12}gb)",
+                r"memory on the node \(ip.{0,700}?was (?P<used>[\d.]{1,12}gb) (?:used)? / "
+                r"(?P<total>[\d.]{1,12}gb)",
                 "certain",
                 "Ray's memory monitor killed a worker, with {used} of the node's {total} in use.",
             ),
-            Sign("killed due to the node running low on memory|killed due to memory pressure", "certain"),
+            Sign(
+                r"killed due to the node running low on memory"
+                r"|(?<!(?<!\d)0workers\(tasks/actors\))killed due to memory pressure",
+                "certain",
+            ),
             Sign(r"rayoutofmemoryerror|more than \d{1,3}% of the memory on node", "certain"),
             Sign(r"ray\.exceptions\.outofmemoryerror|node_out_of_memory|exceeds the memory usage threshold"),
+            Sign("in raise_if_low_memory"),  # Ray 1.x checked in the worker itself.
+            Sign(r"memory usage \d{1,18}b exceeded threshold of|ray killed \d{1,6} worker\(s\) based on"),
         ],
     ),
     Cause(
@@ -63,7 +72,10 @@ CAUSES = (
         "/dev/shm. Or lower `--object-store-memory`.",
         Depth.RESOURCE + 5,
         [
-            Sign(r"exceeds /dev/shm size|insufficient shared memory \(shm\)|out of shared memory"),
+            Sign(
+                r"exceeds (?:/dev/shm size|the capacity of /dev/shm)|insufficient shared memory \(shm\)"
+                r"|out of shared memory"
+            ),
             Sign(
                 r"error while (?:creating|attaching to) shared memory segment"
                 r"|unable to write to file </torch_"
@@ -88,7 +100,7 @@ CAUSES = (
                 "A GPU had no room for another {size}.",
             ),
             Sign(
-                r"error: (?:cuda|hip) out of memory|cuda_error_out_of_memory|cuda error:? ?:? out of memory"
+                r"error: (?:cuda|hip) out of memory|cuda_error_out_of_memory|cuda error:{0,2} out of memory"
             ),
             Sign(r"cudaerrormemoryallocation|cublas_status_alloc_failed|cuda failure (?:2 )?'out of memory'"),
             Sign(r"oom when allocating tensor|resource_exhausted: out of memory|cuda runtime error \(2\)"),
@@ -108,11 +120,10 @@ CAUSES = (
                 says="An NCCL collective timed out waiting for a rank.",
             ),
             Sign(
-                r"nccl error|nccl(?:system|internal|unhandledcuda|remote|invalidusage|invalidargument)error"
+                r"nccl error(?!s|hand|_hand)"
+                r"|nccl(?:system|internal|unhandledcuda|remote|invalidusage|invalidargument)error"
             ),
-            Sign(
-                r"ncclinvalidusage|nccl communicator was aborted|nccl_error_|some nccl operations have failed"
-            ),
+            Sign(r"ncclinvalidusage|nccl communicator was aborted|some nccl operations have failed"),
             Sign(r"distbackenderror|processgroupnccl's watchdog|duplicate gpu detected"),
             Sign(r"nccl warn", "possible", depth=Depth.WARNING),
         ],

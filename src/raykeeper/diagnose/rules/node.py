@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from raykeeper.diagnose.signs import Cause, Depth, Sign
+from raykeeper.diagnose.signs import Cause, Depth, Sign, crash_of
 
 AGENT_FAILED = (
     r"raylet exited immediately because (?:one|the) ray agent failed|agent failed and raylet fate.?shares"
@@ -32,7 +32,8 @@ CAUSES = (
                 depth=Depth.SYMPTOM + 2,
             ),
             Sign(
-                "task failed due to the node .{0,200}?dying|node where this task was running crashed",
+                r"task failed due to the node (?:dying|\(where this task was running)"
+                "|node where this task was running crashed|node was terminated unexpectedly",
                 "possible",
             ),
         ],
@@ -45,7 +46,7 @@ CAUSES = (
         "`max_retries` and `max_restarts` let work survive it.",
         Depth.PROCESS - 2,
         [
-            Sign(r"(?:expected termination|terminated expectedly|death message =):? received sigterm"),
+            Sign(r"(?:(?<!un)expected termination|terminated expectedly|death message =):? received sigterm"),
             Sign(TOLD_TO_STOP),
             Sign("raylet is terminated.{0,120}?termination is graceful|node was terminated expectedly"),
         ],
@@ -59,13 +60,23 @@ CAUSES = (
         [
             Sign(r"raylet \[exit code=-?\d{1,3}\]", beats=("native-crash",)),
             Sign(RAYLET_GONE, beats=("native-crash",)),
-            Sign(r"\(raylet\) [\w.]{1,60}:\d{1,5}:.{0,200}?check failed", beats=("native-crash",)),
+            Sign(crash_of("raylet"), beats=("native-crash",)),
             Sign(
-                "localrayletdiederror|local raylet (?:died|failed|is dead)|the raylet died",
+                r"localrayletdiederror|local raylet (?:died|failed|is dead)|the raylet died"
+                r"|raylet failed\. shutting",
                 depth=Depth.SYMPTOM - 1,
             ),
             Sign(
-                "from raylet because it is dead|raylet is dead|unable to register worker with raylet",
+                r"(?:connect to socket|ipc socket failed).{0,200}?/sockets/(?:raylet|plasma_store)"
+                r"|(?:plasma_store_provider|raylet_client)\.cc.{0,100}?(?:broken pipe|connection reset)",
+                "possible",
+                "A process could not reach its node's raylet. Most often that has died.",
+                depth=Depth.SYMPTOM + 1,
+            ),
+            Sign(
+                "from raylet because it is dead|raylet is dead|unable to register worker with raylet"
+                "|failed to register worker .{0,60}?to raylet|failed to get the system config from raylet"
+                "|the current node (?:timed out during startup|has not been updated within)",
                 "possible",
                 depth=Depth.SYMPTOM + 1,
             ),
@@ -82,6 +93,7 @@ CAUSES = (
             Sign("runtime env agent timed out|raylet exited immediately because the runtime env agent"),
             Sign(r"the agent on node .{1,100}? failed|agent is working abnormally|agent process expected id"),
             Sign(r"agent process with (?:pid \d{1,9}|id \d{1,12}) (?:exit|has not registered)"),
+            Sign("the raylet fate shares with the agent|a raylet cannot start without a runtime env agent"),
             Sign("no available agent to submit job", "possible", depth=Depth.SYMPTOM),
         ],
         to_settle="The head's gcs_server.out: a raylet also blames its agent when the GCS has died.",
@@ -94,7 +106,7 @@ CAUSES = (
         Depth.PROCESS - 3,
         [
             Sign(WRONGLY_DEAD, beats=("native-crash",)),
-            Sign(r"last (?:heartbeat|resource report) was sent \d{1,9} ms ago", depth=Depth.WARNING),
+            Sign(r"last (?:heartbeat|resource report) was sent [\d.]{1,15} ms ago", depth=Depth.WARNING),
         ],
     ),
     Cause(
@@ -107,7 +119,7 @@ CAUSES = (
             Sign(
                 r"autoscaler_drain_idle|drain_node_reason_idle_termination|terminated due to (?:being )?idle"
             ),
-            Sign(r"(?:removing|terminating) .{0,160}?\(idle\)|termination of node that's idle|idle terminat"),
+            Sign(r"(?:removing|terminating) .{0,160}?\(idle\)|termination of node that's idle"),
         ],
     ),
     Cause(
@@ -119,7 +131,10 @@ CAUSES = (
         [
             Sign("cancelled at .{1,40}? due to preemption", "certain", "Slurm preempted the job."),
             Sign(r"autoscaler_drain_preempted|drain_node_reason_preemption|terminated due to preemption"),
-            Sign(r"actor's node was preempted|reason: preempt|preemptionbyscheduler|preempted by (?:a )?pod"),
+            Sign(
+                r"actor's node was preempted|reason: preempt(?:ed|ing)|preemptionbyscheduler"
+                r"|preempted by (?:a )?pod"
+            ),
             Sign(
                 r"spot instance (?:interruption|termination) notice|compute\.instances\.preempted"
                 r"|spotinterrupt"

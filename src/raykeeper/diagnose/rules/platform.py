@@ -81,7 +81,7 @@ CAUSES = (
         Depth.OUTSIDE + 1,
         [
             Sign("cancelled at .{1,40}? due to time limit", "certain"),
-            Sign(r"due to time limit|state[:=] timeout"),
+            Sign(r"due to time limit \*\*\*|jobstate=timeout|state: timeout \(exit code"),
         ],
     ),
     Cause(
@@ -97,7 +97,8 @@ CAUSES = (
                 depth=Depth.OUTSIDE + 6,
             ),
             Sign(
-                r"\*\*\* step [\d.]{1,20} on \S{1,100}? cancelled at [\dt:.-]{1,30} \*\*\*|cancelled by \d",
+                r"\*\*\* step [\d.]{1,20} on \S{1,100}? cancelled at [\dt:.-]{1,30} \*\*\*"
+                r"|cancelled by \d{1,10}",
                 depth=Depth.WARNING,
             ),
             Sign("srun: (?:job step aborted|force terminated)", "possible", depth=Depth.HINT),

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from raykeeper.diagnose.passage import Passage
-from raykeeper.diagnose.signs import Cause, Depth, Hit, Sign, look_for
+from raykeeper.diagnose.signs import Cause, Depth, Hit, Sign, look_for, raised_in
 from raykeeper.diagnose.tracebacks import Raised, exceptions_in
 
 _NOT_FAULTS = ("SystemExit", "KeyboardInterrupt", "TuneError", "ActorDiedError", "WorkerCrashedError")
@@ -31,7 +31,8 @@ def raised_in_a_constructor(passage: Passage) -> Hit | None:
 
 
 def raised_in_the_driver(passage: Passage) -> Hit | None:
-    own = [one for one in _users_own(passage) if one.where]
+    """One that only wraps an error of Ray's is a symptom of that error."""
+    own = [one for one in _users_own(passage) if one.where and not one.follows_rays]
     return _hit(passage, own[-1]) if own else None
 
 
@@ -49,9 +50,16 @@ CAUSES = (
         [
             Sign(raised_in_a_task, says="{name} raised {error}{where}."),
             Sign(
-                r"raytaskerror\((?P<type>[\w.]{1,100})\)",
+                r"raytaskerror\((?!ray|actor(?:died|unavailable)|workercrashed)(?P<type>[\w.]{1,100})\)",
                 says="A task raised {type}.",
-                depth=Depth.SYMPTOM - 1,
+                depth=Depth.SYMPTOM + 6,
+            ),
+            # What is left of a traceback that was cut short.
+            Sign(
+                r"(?:raytaskerror|unhandled error (?:from worker|\(suppress .{1,60}?\))): ray::"
+                "|raytaskerror traceback",
+                "possible",
+                depth=Depth.HINT + 2,
             ),
             Sign(raised_in_the_driver, says="The program raised {error}{where}.", depth=Depth.WARNING - 1),
             Sign(raised_somewhere, "possible", says="The text ends in {error}.", depth=Depth.HINT + 1),
@@ -65,8 +73,11 @@ CAUSES = (
         [
             Sign(raised_in_a_constructor, says="{name} raised {error}{where}."),
             Sign("(?:error|exception) raised in (?:its )?creation task"),
-            Sign("the deployment (?:failed to start|constructor failed) \\d{1,3} times", depth=Depth.SYMPTOM),
-            Sign("the actor died because of an error in its constructor|actor constructor failed"),
+            Sign(
+                r"the deployment (?:failed to start(?: deployment actors)?|constructor failed) \d{1,3} times",
+                depth=Depth.SYMPTOM,
+            ),
+            Sign("there was an exception in the initialization method"),
         ],
     ),
     Cause(
@@ -81,10 +92,13 @@ CAUSES = (
                 r"(?P<module>[\w.]{1,200})['\"]",
                 says="The module {module} cannot be imported where the code runs.",
             ),
-            Sign(r"modulenotfounderror:|importerror:|importerror \("),
             Sign(
-                "the actor with name .{1,200}? failed to import on the worker|failed to import on the worker"
+                r"(?<!except)(?:modulenotfounderror|importerror):"
+                r"|raytaskerror\((?:modulenotfound|import)error\)"
             ),
+            Sign("failed to import on the worker|the actor with name .{1,200}? failed to be imported"),
+            # Ray stands this in for an actor class that it could not load.
+            Sign(r"in temporary_actor_method|_create_fake_actor_class\.<locals>", depth=Depth.EXCEPTION - 2),
             Sign(r"no module named ['\"]", depth=Depth.WARNING),
         ],
     ),
@@ -109,8 +123,14 @@ CAUSES = (
                 r"cannot be converted to a python object for pickling|no default __reduce__"
                 r"|unserializableexception"
             ),
-            Sign("should only be shared between processes through inheritance|failed to serialize"),
-            Sign("in pickle\\.loads|in _deserialize_pickle5_data", "possible", depth=Depth.WARNING - 2),
+            Sign("should only be shared between processes through inheritance"),
+            Sign("failed to (?:de)?serialize", "possible", depth=Depth.WARNING),
+            Sign(
+                raised_in("serialization.py", "cloudpickle/", "client_pickler.py"),
+                says="Ray could not pickle or unpickle something: {error}",
+                depth=Depth.EXCEPTION - 2,
+            ),
+            Sign(r"pickle\.loads\(|in _deserialize_pickle5_data", "possible", depth=Depth.SYMPTOM + 7),
         ],
     ),
 )

@@ -3,6 +3,7 @@ from __future__ import annotations
 from raykeeper.diagnose.signs import Cause, Depth, Sign
 
 RECORD_NEXT_TIME = "Run under `raykeeper run`, `start` or `collect`, which record each process's exit status."
+_FAULT = "(?:segmentation fault|illegal instruction|bus error|floating point exception)"
 
 CAUSES = (
     Cause(
@@ -21,22 +22,24 @@ CAUSES = (
                 "error)"
             ),
             Sign("windows fatal exception: (?:access violation|stack overflow)"),
-            Sign(
-                r"(?:segmentation fault|illegal instruction|bus error|floating point exception) \(core "
-                r"dumped\)"
-            ),
+            Sign(rf"{_FAULT} \(core dumped\)|line \d{{1,6}}: \d{{1,9}} {_FAULT}|killed by signal: {_FAULT}"),
             Sign(
                 r"caught signal (?:11|7|8|4) \(|segfault at [0-9a-f]{1,16} ip"
-                r"|task \d{1,6}: segmentation fault"
+                rf"|tasks? [\d,-]{{1,40}}: {_FAULT}"
             ),
             Sign(r"double free or corruption|(?:free|malloc|munmap_chunk)\(\): (?:invalid|corrupted|double)"),
             # An abort is how native code reports most other errors.
             Sign(
-                r"\*\*\* sigabrt (?:received|\(@)|fatal python error: aborted|aborted \(core dumped\)",
+                r"\*\*\* sigabrt (?:received|\(@)|fatal python error: aborted|aborted \(core dumped\)"
+                r"|line \d{1,6}: \d{1,9} aborted|terminate called (?:after throwing|without an active)",
                 says="A process aborted in native code (SIGABRT).",
                 depth=Depth.PROCESS + 1,
             ),
-            Sign(r"exit code:? ?(?:139|-11|134|-6)(?!\d)|^segmentation fault", depth=Depth.WARNING),
+            Sign(r"exit code:? (?:139|-11|134|-6)(?!\d)", depth=Depth.WARNING),
+            Sign(f"^{_FAULT}", depth=Depth.WARNING),
+            Sign(r"tasks? [\d,-]{1,40}: aborted", depth=Depth.WARNING),
+            # The end of a crash report whose first line was not copied.
+            Sign(r"^extension modules: [\w.]{1,80},|pc: @ 0x[0-9a-f]", "possible", depth=Depth.WARNING),
         ],
         to_settle=RECORD_NEXT_TIME,
     ),
@@ -48,9 +51,7 @@ CAUSES = (
         Depth.CRASH + 2,
         [
             Sign("systemexit was raised from the worker|worker exits with an exit code (?!none)-?\\d{1,3}"),
-            Sign(
-                r"worker exits (?:by a signal\. )?systemexit|exit_actor\(\) is called|ray\.actor\.exit_actor"
-            ),
+            Sign(r"worker exits (?:by a signal\. )?systemexit|exit_actor\(\) is called"),
             Sign("worker exits with an exit code none"),
             Sign(r"^systemexit", depth=Depth.WARNING),
         ],
