@@ -23,6 +23,7 @@ COMMANDS = {
     "ls": "ls",
     "logs": "logs",
     "why": "why",
+    "doctor": "doctor",
     "export": "export",
     "serve": "serve",
     "import": "import_",

@@ -71,6 +71,7 @@ def command(
     require_linux("start")
 
     from raykeeper.archive.location import open_store
+    from raykeeper.doctor.preflight import before_start
     from raykeeper.supervise.detach import detach as go_to_background
     from raykeeper.supervise.notify import Webhook
     from raykeeper.supervise.plan import make_plan
@@ -84,6 +85,9 @@ def command(
     plan = dataclasses.replace(plan, gateway=plan.role == "head" and not no_gateway)
     webhook = Webhook(notify, say) if notify else None
     slot = claim_slot(plan)
+    if not slot.has_live_node():  # A node that is running has already taken its share.
+        for check in before_start(plan.environment, plan.options):
+            say(f"Warning: {check.as_line()}")
     if detach:
         if (status := go_to_background(slot)) is not None:
             if status == 0:

@@ -9,6 +9,7 @@ import random
 import socket
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from raykeeper.errors import RaykeeperError
 
@@ -66,17 +67,35 @@ def candidates(ephemeral: range, avoid: Collection[int]) -> Iterator[int]:
 
 def taken_by_others(ports: Collection[int], our_pids: Iterable[int]) -> list[int]:
     """Those of `ports` on which some process that is not one of ours listens."""
-    listeners = [(port, inode) for port, inode in _listeners() if port in ports]
+    listeners = [(port, inode) for port, inode, _ in _listeners() if port in ports]
     ours = {target for pid in our_pids for target in _open_files(pid)}
     return sorted({port for port, inode in listeners if f"socket:[{inode}]" not in ours})
 
 
-def _listeners() -> Iterator[tuple[int, str]]:
+class Holder(NamedTuple):
+    port: int
+    uid: int
+    pid: int | None  # None for a process that we may not look into, or cannot see.
+
+
+def holders_of(ports: Collection[int]) -> list[Holder]:
+    """Who listens on each of `ports` that is taken."""
+    sockets = {f"socket:[{inode}]": (port, uid) for port, inode, uid in _listeners() if port in ports}
+    found = {port: Holder(port, uid, None) for port, uid in sockets.values()}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        if not sockets:
+            break
+        for port, uid in filter(None, (sockets.pop(target, None) for target in _open_files(pid))):
+            found[port] = Holder(port, uid, pid)
+    return sorted(found.values())
+
+
+def _listeners() -> Iterator[tuple[int, str, int]]:
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError), open(f"/proc/net/{table}") as rows:
             for fields in map(str.split, rows):
                 if fields[3] == _LISTEN:
-                    yield int(fields[1].rpartition(":")[2], 16), fields[9]
+                    yield int(fields[1].rpartition(":")[2], 16), fields[9], int(fields[7])
 
 
 def _open_files(pid: int) -> Iterator[str]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from raykeeper.errors import RaykeeperError
 from raykeeper.raycompat.auth import find_token
@@ -17,6 +18,7 @@ _NAMESPACE = b"raykeeper"
 _UNEXPECTED_TERMINATION = 2
 # Older versions take addresses in CheckAlive, and newer ones abort on anything but an id.
 _CHECKS_BY_ID = (2, 52)
+_PORT_FIELDS = {"raylet": 5, "object manager": 6, "job agent": 31}
 _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -30,6 +32,15 @@ class GcsError(RaykeeperError):
 
 class GcsRefusedError(GcsError):
     """The GCS is there, and does not accept our token or the request."""
+
+
+class GcsTokenError(GcsRefusedError):
+    """It is the token, or its absence, that the GCS does not accept."""
+
+
+class HeadNode(NamedTuple):
+    ip: str
+    ports: dict[str, int]  # By service. Older versions do not name the agent's.
 
 
 class Gcs:
@@ -62,6 +73,26 @@ class Gcs:
             return self._call(_NODES, "CheckAlive", encode((1, node))).string(3) == b"\x01"
         known = map(Message, self._call(_NODES, "GetAllNodeInfo").strings[2])
         return any(info.string(1) == node and info.numbers[7] == 0 for info in known)
+
+    def versions(self) -> tuple[str, str] | None:
+        """Of Ray and Python, which every node and driver must match. A head writes them as it starts."""
+        try:
+            metadata = json.loads(self._get(b"cluster", b"CLUSTER_METADATA"))
+            return str(metadata["ray_version"]), str(metadata["python_version"])
+        except (ValueError, LookupError, TypeError):
+            return None
+
+    def dashboard(self) -> str:
+        """Its HOST:PORT, or nothing."""
+        return self._get(b"dashboard", b"dashboard").decode(errors="replace")
+
+    def head_node(self) -> HeadNode | None:
+        for info in map(Message, self._call(_NODES, "GetAllNodeInfo").strings[2]):
+            if info.numbers[25] and info.numbers[7] == 0:
+                ports = {name: info.numbers[field] for name, field in _PORT_FIELDS.items()}
+                valid = {name: port for name, port in ports.items() if 0 < port < 1 << 16}
+                return HeadNode(info.string(2).decode(errors="replace"), valid)
+        return None
 
     def mark_dead(self, node_id: str, reason: str) -> None:
         node = bytes.fromhex(node_id)
@@ -97,6 +128,11 @@ class Gcs:
         # Whatever answers next may be another version.
         self._channel, self._version = None, ()
 
+    def _get(self, namespace: bytes, key: bytes) -> bytes:
+        """Unlike a plain get, this does not make an error of a missing key."""
+        entries = self._call(_KV, "InternalKVMultiGet", encode((1, key), (2, namespace))).strings[2]
+        return Message(entries[0]).string(2) if entries else b""
+
     def _call(self, service: str, method: str, request: bytes = b"") -> Message:
         try:
             return self._try(service, method, request)
@@ -117,7 +153,8 @@ class Gcs:
         except grpc.RpcError as error:
             code = error.code()
             if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED):
-                raise GcsRefusedError(f"The GCS at {self.address} refuses us: {error.details()}") from None
+                refusal = GcsTokenError if code == grpc.StatusCode.UNAUTHENTICATED else GcsRefusedError
+                raise refusal(f"The GCS at {self.address} refuses us: {error.details()}") from None
             # A fresh channel looks the name up again and does not back off.
             self.close()
             raise GcsError(f"The GCS at {self.address} does not answer.") from None

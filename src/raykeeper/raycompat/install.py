@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import os
+import platform
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
 from raykeeper.errors import RaykeeperError
+
+OLDEST_RAY = (2, 9)
+# pip names the interpreter on the first line, or on the second if its path is long or has spaces.
+_INTERPRETER = re.compile(r"""(?m)^(?:#! ?(?:\S*/env )?|'{3}exec' ["']?)((?:/[^"'\n]*/)?python[\d.]*t?)\b""")
 
 
 def find_ray(driver: Path | None = None) -> Path:
@@ -42,6 +48,22 @@ def ray_version(ray: Path) -> tuple[int, ...] | None:
     try:
         return parse_version(
             subprocess.run([ray, "--version"], capture_output=True, text=True, timeout=60).stdout
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+
+
+def python_version(ray: Path) -> tuple[int, ...] | None:
+    """Of the interpreter that the program runs on, which need not be ours."""
+    try:
+        with ray.open("rb") as program:
+            named = _INTERPRETER.search(os.fsdecode(program.read(4096)))
+        if not named or not (python := shutil.which(named[1])):
+            return None
+        if os.path.samefile(python, sys.executable):
+            return parse_version(platform.python_version())
+        return parse_version(
+            subprocess.run([python, "-V"], capture_output=True, text=True, timeout=60).stdout
         )
     except (OSError, subprocess.TimeoutExpired):
         return None

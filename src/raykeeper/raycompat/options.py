@@ -93,6 +93,14 @@ def head_arguments(options: StartOptions, temp_dir: str, ports: Mapping[str, int
 
 DEFAULT_GCS_PORT = 6379
 EMBEDDED_STORE_SINCE = (2, 57)
+_HEAD_PORTS = {
+    "--port": DEFAULT_GCS_PORT,
+    "--dashboard-port": 8265,
+    "--ray-client-server-port": 10001,
+    "AUTOSCALER_METRIC_PORT": 44217,
+    "DASHBOARD_METRIC_PORT": 44227,
+}
+_NODE_PORTS = {"--dashboard-agent-listen-port": 52365}
 
 
 def supervised_options(words: Sequence[str]) -> StartOptions:
@@ -136,3 +144,11 @@ def dashboard_endpoint(options: StartOptions) -> tuple[str, int] | None:
         return None
     host = given.get("--dashboard-host", "localhost")
     return "127.0.0.1" if host == "localhost" else host, int(port)
+
+
+def fixed_ports(options: StartOptions, environ: Mapping[str, str]) -> dict[str, int]:
+    """The ports that a node will insist on, by the option or variable that moves each."""
+    given = {**environ, **options.given()}
+    defaults = _NODE_PORTS if "--address" in given else _HEAD_PORTS | _NODE_PORTS
+    ports = {name: given.get(name) or str(port) for name, port in defaults.items()}
+    return {name: int(port) for name, port in ports.items() if port.isdecimal() and int(port)}

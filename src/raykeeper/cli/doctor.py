@@ -1,0 +1,76 @@
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+
+import click
+
+from raykeeper.cli.options import archive_option, json_option
+from raykeeper.cli.recorders import require_linux
+from raykeeper.cli.reports import print_json
+from raykeeper.cli.terminal import plain
+
+_FOUND_A_FAILURE = 3
+_PORT = click.IntRange(0, 65535)
+_AS_FOR_RAY = "As you would give it to `ray start`."
+
+
+@click.command("doctor", short_help="Say what will go wrong on this host, before it does.")
+@click.option("--address", metavar="HOST:PORT", help="Check this head too. [default: $RAY_ADDRESS]")
+@archive_option
+@click.option(
+    "--timeout",
+    metavar="SECONDS",
+    type=click.FloatRange(0.1, 600),
+    default=1.5,
+    show_default=True,
+    help="How long to wait for answers, in all.",
+)
+@json_option
+@click.option("--temp-dir", metavar="DIR", help=_AS_FOR_RAY)
+@click.option("--node-ip-address", metavar="IP", help=_AS_FOR_RAY)
+@click.option("--port", metavar="PORT", type=_PORT, help=_AS_FOR_RAY)
+@click.option("--dashboard-port", metavar="PORT", type=_PORT, help=_AS_FOR_RAY)
+@click.option("--num-cpus", metavar="N", type=click.IntRange(0), help=_AS_FOR_RAY)
+@click.option("--object-store-memory", metavar="BYTES", type=click.IntRange(1), help=_AS_FOR_RAY)
+@click.option("--redis-username", metavar="NAME", help="For the Redis in $RAY_REDIS_ADDRESS.")
+@click.option(
+    "--redis-password",
+    metavar="PASSWORD",
+    envvar="RAY_REDIS_PASSWORD",
+    help="Likewise. $RAY_REDIS_PASSWORD keeps it off the command line.",
+)
+def command(archive: str | None, timeout: float, as_json: bool, **for_ray: str | int | None) -> None:
+    """Check this host without starting Ray, and say how to fix what is wrong.
+
+    Run it as the user, and in the environment, that Ray will have. It changes nothing.
+    The exit status is 3 if a check fails.
+
+    \b
+    Examples:
+      raykeeper doctor
+      raykeeper doctor --address head:6379
+      srun raykeeper doctor --json
+    """
+    require_linux("doctor")
+
+    from raykeeper.doctor import telling
+    from raykeeper.doctor.areas import host_areas
+    from raykeeper.doctor.examination import examine
+    from raykeeper.doctor.knocking import Deadline
+    from raykeeper.raycompat.options import StartOptions
+
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in for_ray.items() if value is not None]
+    deadline = Deadline.after(timeout)
+    checks = examine(host_areas(StartOptions(tuple(words)), archive, os.environ, deadline), deadline)
+    with contextlib.suppress(BrokenPipeError):
+        if as_json:
+            print_json(telling.as_json(checks))
+        else:
+            text = telling.as_text(checks, min(120, shutil.get_terminal_size((120, 0)).columns))
+            sys.stdout.buffer.write(plain(text).encode(sys.stdout.encoding, "backslashreplace") + b"\n")
+        sys.stdout.flush()
+    # A look that hangs would hang an orderly exit too.
+    os._exit(_FOUND_A_FAILURE if any(check.status == "fail" for check in checks) else 0)

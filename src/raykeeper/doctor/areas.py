@@ -1,0 +1,81 @@
+"""Everything that `doctor` looks at on a host. Callers may add areas of their own to the list."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from raykeeper.doctor import capacity, head, installation, naming, ports, proxies, redis, storage, temp_dir
+from raykeeper.doctor.examination import Area
+from raykeeper.doctor.head_facts import gather_head
+from raykeeper.doctor.knocking import Deadline
+from raykeeper.doctor.model import Check, failure
+from raykeeper.errors import UsageError
+from raykeeper.raycompat.addresses import NOT_ADDRESSES, Endpoint, parse_address
+from raykeeper.raycompat.layout import default_temp_dir
+from raykeeper.raycompat.options import StartOptions
+
+_FORMS = "HOST:PORT, ray://HOST:PORT or http://HOST:PORT"
+
+
+def host_areas(
+    options: StartOptions, archive: str | None, environ: Mapping[str, str], deadline: Deadline
+) -> list[Area]:
+    """`options` describe the node that the user means to start. With --address it is a worker."""
+    given = options.given()
+    named = _head_address(given.get("--address", ""))
+    if "--address" in given and named is None:
+        raise UsageError(f"--address takes {_FORMS}, such as head.example.com:6379.")
+    target = named or _head_address(environ.get("RAY_ADDRESS", ""))
+    temp = Path(given.get("--temp-dir") or default_temp_dir())
+    node_ip = given.get("--node-ip-address")
+
+    def check_proxies() -> list[Check]:
+        hosts = (node_ip or naming.outward_address(), target and target.host)
+        return [proxies.check_proxies(environ, filter(None, hosts))]
+
+    return [
+        Area("Ray", [installation.RAY], installation.examine_ray),
+        Area("the ports", [ports.PORTS], lambda: ports.examine(options, environ)),
+        Area(str(temp), temp_dir.IDS, lambda: temp_dir.examine(temp)),
+        Area("this host's limits", capacity.IDS, lambda: capacity.examine(options, environ)),
+        Area("the lookup of this host's name", [naming.NODE_IP], lambda: naming.examine(node_ip)),
+        Area("the proxy variables", [proxies.PROXY], check_proxies),
+        Area("the archive", [storage.ARCHIVE], lambda: storage.examine(archive, environ)),
+        *_head_areas(named, environ, deadline),
+        *_redis_areas(given, environ, deadline),
+    ]
+
+
+def _head_address(text: str) -> Endpoint | None:
+    endpoint = parse_address(text)
+    return endpoint if endpoint and endpoint.scheme in ("", "ray", "http", "https") else None
+
+
+def _head_areas(named: Endpoint | None, environ: Mapping[str, str], deadline: Deadline) -> list[Area]:
+    text = environ.get("RAY_ADDRESS", "")
+    inherited = _head_address(text)
+
+    def check_variable() -> list[Check]:
+        if inherited:
+            return [head.check_ray_address(gather_head(inherited, environ, deadline))]
+        return [failure(head.STALE, "RAY_ADDRESS is not an address.", f"Unset it, or make it {_FORMS}.")]
+
+    areas = []
+    if target := named or inherited:
+        ids = [head.GCS if named else head.STALE, head.PORTS, head.VERSIONS, installation.TOKEN]
+        areas.append(
+            Area(str(target), ids, lambda: head.examine(target, environ, deadline, named=bool(named)))
+        )
+    else:
+        areas.append(Area("the token", [installation.TOKEN], lambda: installation.examine_token(environ)))
+    if text not in NOT_ADDRESSES and (inherited is None or inherited != target):
+        areas.append(Area("RAY_ADDRESS", [head.STALE], check_variable))
+    return areas
+
+
+def _redis_areas(given: Mapping[str, str], environ: Mapping[str, str], deadline: Deadline) -> list[Area]:
+    if not (addresses := environ.get("RAY_REDIS_ADDRESS")):
+        return []
+    login = redis.Login(given.get("--redis-username", ""), given.get("--redis-password", ""))
+    return [Area("Redis", redis.IDS, lambda: redis.examine(addresses, login, environ, deadline))]
