@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 LOGS = "logs"
+SOCKETS = "sockets"
+SPILLED_PREFIX = "ray_spilled_objects"
 # Files that raykeeper adds to a log directory.
 COMMAND_OUT = "raykeeper-command.out"
 COMMAND_ERR = "raykeeper-command.err"

@@ -17,7 +17,7 @@ MAX_TEMP_DIR_BYTES_FOR_A_RAYLET = 107 - len("/session_2026-01-01_00-00-00_000000
 # first: it stops the workers, and needs the GCS to record that its end was expected.
 _STOP_ORDER = (("raylet", 3.0), ("gcs_server", 2.0))
 
-_ADDRESS_FILE = "ray_current_cluster"
+ADDRESS_FILE = "ray_current_cluster"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LOG_PREFIX = re.compile(r"^\d{4}-\d\d-\d\d [\d:,]+\s+(?P<level>[A-Z]+) \S+ -- ")
 _TRACEBACK = "Traceback (most recent call last):"
@@ -35,19 +35,19 @@ def session_dirs(temp_dir: Path) -> list[Path]:
 
 
 def address_file_in(temp_dir: Path) -> Path:
-    return temp_dir / _ADDRESS_FILE
+    return temp_dir / ADDRESS_FILE
 
 
 def started_address(temp_dir: Path) -> str | None:
     """The GCS address, which `ray start` writes as its last step."""
     try:
-        return (temp_dir / _ADDRESS_FILE).read_text().strip() or None
+        return (temp_dir / ADDRESS_FILE).read_text().strip() or None
     except OSError:
         return None
 
 
 def forget_address(temp_dir: Path) -> None:
-    (temp_dir / _ADDRESS_FILE).unlink(missing_ok=True)
+    (temp_dir / ADDRESS_FILE).unlink(missing_ok=True)
 
 
 def stop_gracefully(processes: Collection[Process]) -> None:

@@ -1,0 +1,1 @@
+"""What dead Ray clusters left on this host: `survey` looks, `plan` decides and `acting` does it."""

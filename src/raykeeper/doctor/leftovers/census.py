@@ -1,0 +1,207 @@
+"""Finds the processes of Ray on this host, and who has which files open."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from raykeeper.doctor.leftovers.sightings import Member, Starter, Supervised
+from raykeeper.host.processes import Process, all_processes, arguments_of, observe, start_time
+from raykeeper.raycompat import members as ray
+from raykeeper.raycompat.layout import SESSION_NAME
+from raykeeper.raycompat.running import parse_daemon
+
+_DAEMONS = (ray.GCS_PROGRAM, ray.RAYLET_PROGRAM)
+_JOB_CGROUP = re.compile(r"slurm.*?/job_(\d+)(?:/|$)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    process: Process
+    uid: int
+    arguments: tuple[str, ...]
+    program: str  # Empty if we may not look.
+    files: tuple[str, ...]  # Open ones, and the working directory.
+    written: tuple[str, ...]
+
+
+class Census:
+    """Processes in other PID namespaces are left out: their paths are not ours."""
+
+    def __init__(self) -> None:
+        entries = filter(None, (_examine(process) for process in all_processes() if not process.exited))
+        self._entries = {e.process.pid: e for e in sorted(entries, key=lambda e: e.process.started)}
+        self.ancestors = frozenset(entry.process for entry in self._lineage(os.getpid()))
+
+    def members(self, supervised: Iterable[Supervised] = ()) -> list[Member]:
+        found = {pid: member for pid, entry in self._entries.items() if (member := _identify(entry))}
+        for node in supervised:
+            for entry in self._entries.values():
+                if node.session and entry.process in node.processes:
+                    found.setdefault(entry.process.pid, _member(entry, real_path(node.session)))
+        # A task may have started a cluster of its own. What keeps that one alive is not the task's to lose.
+        keepers = {e.process for pid, member in found.items() if member.daemon for e in self._lineage(pid)}
+        direct = dict(found)
+        for pid, entry in self._entries.items():
+            parent = next(
+                (direct[e.process.pid] for e in self._lineage(pid) if e.process.pid in direct), None
+            )
+            if pid in direct or parent is None or entry.process in keepers:
+                continue
+            if parent.is_proven and parent.uid == entry.uid and not self._is_below(pid, keepers, parent):
+                found[pid] = Member(entry.process, entry.uid, parent.session, slurm_job=parent.slurm_job)
+        for pid, member in direct.items():
+            parent_entry = next(iter(list(self._lineage(pid))[1:]), None)
+            if member.daemon and member.is_proven and parent_entry and _is_ray_start(parent_entry):
+                found[parent_entry.process.pid] = _member(parent_entry, member.session)
+        return list(found.values())
+
+    def starters(self, members: Iterable[Member], supervised: Iterable[Supervised] = ()) -> list[Starter]:
+        with_raylet = {member.process.parent for member in members if member.daemon == ray.RAYLET_PROGRAM}
+        idle = {node.supervisor for node in supervised if not node.session}
+        return [
+            Starter(
+                entry.process,
+                entry.uid,
+                _temp_dir_of(entry),
+                start_time(entry.process),
+                is_supervisor=entry.process in idle,
+            )
+            for pid, entry in self._entries.items()
+            if entry.process in idle or (_is_ray_start(entry) and not (pid in with_raylet and _stays(entry)))
+        ]
+
+    def locate(self, node: Supervised) -> Supervised:
+        """Add what its processes say, and name its session as theirs is named."""
+        jobs = (slurm_job_of(process.pid) for process in filter(None, (node.supervisor, *node.processes)))
+        session = node.session and real_path(node.session)
+        return replace(node, session=session, slurm_job=next(filter(None, jobs), ""))
+
+    def holders_of(self, directory: Path) -> tuple[Process, ...]:
+        prefix = f"{directory}/"
+        return tuple(
+            entry.process
+            for entry in self._entries.values()
+            if any(f"{file}/".startswith(prefix) for file in entry.files)
+        )
+
+    def _is_below(self, pid: int, keepers: set[Process], top: Member) -> bool:
+        for entry in self._lineage(pid):
+            if entry.process == top.process:
+                break
+            if entry.process in keepers:
+                return True
+        return False
+
+    def _lineage(self, pid: int) -> Iterator[_Entry]:
+        """The process, its parent, and so on. A parent younger than its child is a later life of the pid."""
+        entry = self._entries.get(pid)
+        for _ in self._entries:
+            if entry is None:
+                return
+            yield entry
+            parent = self._entries.get(entry.process.parent)
+            entry = parent if parent and parent.process.started <= entry.process.started else None
+
+
+def slurm_job_of(pid: int) -> str:
+    """The cgroup is Slurm's own word. Without one, the environment tells."""
+    with contextlib.suppress(OSError):
+        if match := _JOB_CGROUP.search(os.fsdecode(Path(f"/proc/{pid}/cgroup").read_bytes())):
+            return match[1]
+    return _environment_of(pid).get("SLURM_JOB_ID", "")
+
+
+def real_path(path: Path) -> Path:
+    """As the kernel names open files. The session's own name is kept: anyone can make that a link."""
+    return Path(os.path.realpath(path.parent), path.name)
+
+
+def _identify(entry: _Entry) -> Member | None:
+    pid, arguments = entry.process.pid, entry.arguments
+    daemon = parse_daemon(pid, arguments)
+    if (
+        daemon
+        and entry.program in (daemon.program, "")
+        and SESSION_NAME.fullmatch(daemon.log_dir.parent.name)
+    ):
+        session = daemon.log_dir.parent
+        return Member(
+            entry.process,
+            entry.uid,
+            # Another user's path may lead anywhere, such as into a file system that hangs.
+            real_path(session) if entry.uid == os.geteuid() else session,
+            daemon.program,
+            ray.gcs_address_of(arguments),
+            ray.is_head_raylet(arguments),
+            slurm_job_of(pid),
+            is_proven=bool(entry.program),
+        )
+    logged_to = ray.session_logged_to(entry.written) if ray.looks_like_ray(arguments) else None
+    return logged_to and _member(entry, logged_to)
+
+
+def _member(entry: _Entry, session: Path) -> Member:
+    return Member(entry.process, entry.uid, session, slurm_job=slurm_job_of(entry.process.pid))
+
+
+def _is_ray_start(entry: _Entry) -> bool:
+    return ray.is_ray_start(entry.arguments)
+
+
+def _stays(entry: _Entry) -> bool:
+    return "--block" in entry.arguments or "symmetric-run" in entry.arguments
+
+
+def _temp_dir_of(entry: _Entry) -> Path:
+    named = ray.temp_dir_of_start(entry.arguments, _environment_of(entry.process.pid))
+    return Path(os.path.realpath(named)) if entry.uid == os.geteuid() else named
+
+
+def _examine(process: Process) -> _Entry | None:
+    folder = f"/proc/{process.pid}"
+    try:
+        with open(f"{folder}/status", "rb") as status:
+            fields = {name: rest.split() for name, _, rest in (line.partition(b":") for line in status)}
+    except OSError:
+        return None
+    if len(fields.get(b"NSpid", ())) > 1 or b"Uid" not in fields:
+        return None
+    uid, program = int(fields[b"Uid"][0]), ""
+    with contextlib.suppress(OSError):
+        program = os.path.basename(os.readlink(f"{folder}/exe")).removesuffix(" (deleted)")
+    # Reading a command line can block on a process that is stuck, so only likely ones are read.
+    is_likely = program.lower().startswith("python") or process.name.startswith(("ray", "python", *_DAEMONS))
+    arguments = tuple(arguments_of(process.pid)) if is_likely else ()
+    files, written = _open_files(folder) if program and process.pid != os.getpid() else ((), ())
+    # All of that must be about one life of the pid.
+    return (
+        _Entry(process, uid, arguments, program, files, written) if observe(process.pid) == process else None
+    )
+
+
+def _open_files(folder: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    files, written = [], []
+    with contextlib.suppress(OSError):
+        files.append(os.readlink(f"{folder}/cwd"))
+        for number in os.listdir(f"{folder}/fd"):
+            with contextlib.suppress(OSError):
+                if (target := os.readlink(f"{folder}/fd/{number}")).startswith("/"):
+                    files.append(target)
+                    # The link's own mode shows how the file was opened.
+                    if os.lstat(f"{folder}/fd/{number}").st_mode & stat.S_IWUSR:
+                        written.append(target)
+    return tuple(files), tuple(written)
+
+
+def _environment_of(pid: int) -> dict[str, str]:
+    try:
+        pairs = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+    except OSError:
+        return {}
+    return {name: value for name, _, value in (pair.partition("=") for pair in pairs)}

@@ -1,0 +1,100 @@
+"""Opening a place in a directory that anyone may write to, and knowing it again later."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from raykeeper.doctor.leftovers.sightings import Place
+from raykeeper.host.files import inode_identity, open_folder
+
+_MOST_LINKS = 40
+# Any other kind may be mounted on other hosts too, whose processes this kernel knows nothing of.
+_LOCAL_DISKS = frozenset(
+    "ext2 ext3 ext4 xfs btrfs zfs f2fs bcachefs jfs reiserfs tmpfs ramfs rootfs overlay".split()  # noqa: SIM905
+)
+
+
+class PlantedLinkError(OSError):
+    """The way leads through another user's link."""
+
+
+class ReplacedError(OSError):
+    """The path names something else now."""
+
+
+def resolve(path: Path) -> Path:
+    """Follow only the links that this user or root made."""
+    resolved, ahead, links = Path("/"), list(path.absolute().parts[1:]), 0
+    while ahead:
+        name = ahead.pop(0)
+        step = resolved.parent if name == ".." else resolved / name
+        status = step.lstat()
+        if not stat.S_ISLNK(status.st_mode):
+            resolved = step
+        elif status.st_uid not in (0, os.geteuid()):
+            raise PlantedLinkError(errno.ELOOP, f"{step} is another user's link")
+        elif (links := links + 1) > _MOST_LINKS:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+        else:
+            resolved, ahead = Path("/"), [*(resolved / os.readlink(step)).parts[1:], *ahead]
+    return resolved
+
+
+@contextlib.contextmanager
+def opened(path: Path | str, parent: int | None = None) -> Iterator[int]:
+    """A directory, reached through no link at all."""
+    with contextlib.ExitStack() as stack:
+        *way, last = Path(path).parts
+        for name in way:
+            parent = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+            stack.callback(os.close, parent)
+        folder = open_folder(last, parent)
+        stack.callback(os.close, folder)
+        yield folder
+
+
+def place_of(path: Path, parent: int) -> Place:
+    """`parent` is the open directory that holds it."""
+    handle = os.open(path.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        return describe(path, handle)
+    finally:
+        os.close(handle)
+
+
+def describe(path: Path, descriptor: int) -> Place:
+    status = os.fstat(descriptor)
+    # Ray rewrites an address file in place.
+    version = "" if stat.S_ISDIR(status.st_mode) else f"@{status.st_ctime_ns}"
+    return Place(path, status.st_uid, f"{status.st_dev}:{inode_identity(descriptor)}{version}")
+
+
+def require_same(place: Place, found: Place) -> None:
+    if found != place:
+        raise ReplacedError(errno.ESTALE, "it has changed since it was examined")
+
+
+@contextlib.contextmanager
+def reopened(place: Place) -> Iterator[int]:
+    with opened(place.path) as folder:
+        require_same(place, describe(place.path, folder))
+        yield folder
+
+
+def mount_of(descriptor: int) -> str:
+    """Unlike a device number, this differs for a bind mount."""
+    lines = Path(f"/proc/self/fdinfo/{descriptor}").read_text().splitlines()
+    return next((line.split()[1] for line in lines if line.startswith("mnt_id:")), "")
+
+
+def is_on_shared_disk(descriptor: int) -> bool:
+    mount = mount_of(descriptor)
+    for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).split("\n"):
+        if line.partition(" ")[0] == mount:
+            return line.partition(" - ")[2].partition(" ")[0] not in _LOCAL_DISKS
+    return True

@@ -1,0 +1,85 @@
+"""What a survey concludes. Each reason is a sentence, and may quote untrusted text."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from pathlib import Path
+
+from raykeeper.doctor.leftovers.sightings import Place
+from raykeeper.host.owner import Owner
+from raykeeper.host.processes import Process
+
+
+class State(enum.Enum):
+    IN_USE = "in use"
+    STALE = "stale"  # Of an address file.
+    ABANDONED = "abandoned"  # Of a directory.
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class LiveCluster:
+    """What one user, in one Slurm job or none, runs of a cluster on this host."""
+
+    address: str  # Empty until it is known.
+    uid: int
+    slurm_job: str
+    session: Path | None  # None for a supervisor that has no node at present.
+    processes: tuple[Process, ...]
+    is_starting: bool = False
+    is_proven: bool = True  # False where only command lines could be read, as for another user's.
+    contains_us: bool = False
+    supervised_as: str = ""  # Its name in `raykeeper status`.
+    run_by: Process | None = None  # The `raykeeper run` that it belongs to.
+
+    @property
+    def temp_dir(self) -> Path | None:
+        return self.session and self.session.parent
+
+
+@dataclass(frozen=True)
+class AddressFile:
+    place: Place
+    address: str
+    state: State
+    reason: str
+    used_by: tuple[LiveCluster, ...] = ()  # Empty if it is in use only because its address answers.
+
+
+@dataclass(frozen=True)
+class Orphan:
+    """A process of a dead cluster."""
+
+    process: Process
+    uid: int
+    slurm_job: str
+    session: Path
+    reason: str
+
+
+@dataclass(frozen=True)
+class Directory:
+    """A session dir, or a private directory of `raykeeper run` with the sessions in it."""
+
+    place: Place
+    state: State
+    reason: str
+    sessions: tuple[Place, ...] = ()
+    slurm_job: str = ""
+    owner: Owner | None = None
+    used_by: tuple[LiveCluster, ...] = ()
+
+
+@dataclass(frozen=True)
+class Survey:
+    uid: int
+    address_files: tuple[AddressFile, ...] = ()
+    clusters: tuple[LiveCluster, ...] = ()
+    orphans: tuple[Orphan, ...] = ()
+    directories: tuple[Directory, ...] = ()
+    problems: tuple[str, ...] = ()  # Places that could not be examined.
+
+    @property
+    def abandoned_directories(self) -> tuple[Directory, ...]:
+        return tuple(found for found in self.directories if found.state is State.ABANDONED)

@@ -1,0 +1,83 @@
+"""Asks the kernel whether a session is in use. It answers for containers too, whose processes are hidden."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import signal
+import socket
+import stat
+
+from raykeeper.doctor.leftovers.places import opened
+from raykeeper.host.files import NotRegularError, open_regular
+from raykeeper.raycompat.layout import LOGS, SOCKETS, parse_log_name
+from raykeeper.raycompat.members import GCS_PROGRAM, RAYLET_PROGRAM
+
+
+def is_held(session: int) -> bool:
+    """Raises `OSError` if that cannot be found out."""
+    with contextlib.suppress(FileNotFoundError), opened(SOCKETS, session) as sockets:
+        if any(_is_bound(name, sockets) for name in os.listdir(sockets)):
+            return True
+    with contextlib.suppress(FileNotFoundError), opened(LOGS, session) as logs:
+        names = [n for n in os.listdir(logs) if parse_log_name(n).kind in (GCS_PROGRAM, RAYLET_PROGRAM)]
+        return any(_is_being_written(name, logs) for name in names)
+    return False
+
+
+def has_had_a_raylet(session: int) -> bool:
+    with contextlib.suppress(FileNotFoundError), opened(LOGS, session) as logs:
+        return any(
+            parse_log_name(name).kind == RAYLET_PROGRAM and os.lstat(name, dir_fd=logs).st_size
+            for name in os.listdir(logs)
+        )
+    return False
+
+
+def last_change(session: int) -> float:
+    """When a file last came or went, at the top or among the logs."""
+    times = [os.fstat(session).st_mtime]
+    with contextlib.suppress(FileNotFoundError):
+        times.append(os.lstat(LOGS, dir_fd=session).st_mtime)
+    return max(times)
+
+
+def _is_bound(name: str, folder: int) -> bool:
+    try:
+        handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    except FileNotFoundError:
+        return False
+    try:
+        if not stat.S_ISSOCK(os.fstat(handle).st_mode):
+            return False
+        # A datagram socket cannot connect to Ray's, so Ray notices nothing. The error tells if it is there.
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+            code = probe.connect_ex(f"/proc/self/fd/{handle}")
+    finally:
+        os.close(handle)
+    if code not in (0, errno.EPROTOTYPE, errno.ECONNREFUSED):
+        raise OSError(code, os.strerror(code))
+    return code != errno.ECONNREFUSED
+
+
+def _is_being_written(name: str, folder: int) -> bool:
+    """The kernel grants a read lease only on a file that nobody has open for writing."""
+    try:
+        descriptor = open_regular(name, folder)
+    except (FileNotFoundError, NotRegularError):
+        return False
+    try:
+        # A writer that came just now would break the lease with SIGIO, which kills.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except BlockingIOError:
+        return True
+    except OSError as error:
+        # Where leases are switched off, the sockets alone decide.
+        if error.errno != errno.EINVAL:
+            raise
+    finally:
+        os.close(descriptor)
+    return False
