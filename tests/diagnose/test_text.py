@@ -59,6 +59,7 @@ TEXTS = {
     "ray-memory-monitor": "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low "
     "on memory.",
     "shm-too-small": "ValueError: The configured object store size (8.0 GB) exceeds /dev/shm size (0.06 GB).",
+    "object-store-full": "ray.exceptions.ObjectStoreFullError: The local object store is full of objects.",
     "cuda-oom": in_a_task("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.50 GiB."),
     "nccl-error": "[Rank 2] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8)\n" + DEAD_WORKER,
     "node-lost": DEAD_NODE,
@@ -164,6 +165,9 @@ WORDINGS = [
     ("job-supervisor-died", "Status message: Unexpected error occurred: The actor died unexpectedly"),
     ("raylet-died", "Could not connect to socket /tmp/ray/session_latest/sockets/raylet"),
     ("tmp-permission", "mkdir failed, Permission denied: /tmp/ray"),
+    ("port-collision", "UNKNOWN:No address added out of total 1 resolved for '0.0.0.0:10002'"),
+    ("redis-auth", "Check failed: AuthenticateRedis(context, username, password) Status not OK: RedisError"),
+    ("redis-connection", "Check failed: _s.ok() Bad status: RedisError: Connection reset"),
     ("thread-limit", "bash: fork: retry: No child processes"),
     (
         "runtime-env-setup",

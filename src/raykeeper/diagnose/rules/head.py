@@ -129,6 +129,7 @@ CAUSES = (
             ),
             Sign(r"redis (?:request|command) \[.{0,200}?failed|failed to get redis (?:reply|info)"),
             Sign("failed to (?:send|run) redis command|redis command submission failed"),
+            Sign("(?:bad status|status not ok): rediserror"),
             Sign("timed out waiting for redis command|giving up connecting to redis"),
         ],
     ),
@@ -139,6 +140,7 @@ CAUSES = (
         "command.",
         Depth.RESOURCE + 1,
         [
+            Sign("check failed: authenticateredis"),
             Sign("wrongpass|noauth authentication|noauth hello|noperm (?:this user|user|no permissions)"),
             Sign(
                 r"err invalid password|called without any password configured"

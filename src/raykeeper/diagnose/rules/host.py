@@ -26,6 +26,9 @@ CAUSES = (
                 says="Port {port} is taken.",
             ),
             Sign(r"because it's already occupied|failed to bind to address|failed to find a valid port"),
+            Sign(
+                "no address added out of total|failed to add any wildcard listeners", depth=Depth.WARNING - 1
+            ),
             Sign(r"\[errno (?:98|48|10048)\]|eaddrinuse|only one usage of each socket address"),
             Sign(r"address already in use(?!`)|no available ports\. please specify a wider port range"),
         ],

@@ -88,6 +88,14 @@ CAUSES = (
         ],
     ),
     Cause(
+        "object-store-full",
+        "Ray's object store is full of objects that are still in use.",
+        "`ray memory` shows who holds them. Drop references sooner, keep fewer tasks in flight with "
+        "`ray.wait`, or raise `--object-store-memory`.",
+        Depth.LIBRARY + 2,
+        [Sign("objectstorefullerror:|in object store because it is full|object store is full of objects")],
+    ),
+    Cause(
         "cuda-oom",
         "A GPU ran out of memory.",
         "Lower the batch size, or give each task a larger `num_gpus`: Ray does not limit the memory of tasks "
