@@ -26,6 +26,7 @@ COMMANDS = {
     "doctor": "doctor",
     "export": "export",
     "serve": "serve",
+    "clean": "clean",
     "import": "import_",
 }
 

@@ -60,6 +60,10 @@ def start_anchored(
         json.dump({**order, "hold": [held]}, pipe)
 
 
+def is_anchor(arguments: Sequence[str]) -> bool:
+    return any(word.endswith(f"/raykeeper/host/{_SCRIPT.name}") for word in arguments[1:4])
+
+
 def read_exits(exits: Path) -> dict[int, int]:
     """Pid to exit status, which is negative for a signal."""
     with contextlib.suppress(OSError, ValueError):

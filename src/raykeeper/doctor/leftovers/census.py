@@ -6,11 +6,13 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from raykeeper.doctor.leftovers.sightings import Member, Starter, Supervised
+from raykeeper.host.anchor import is_anchor
 from raykeeper.host.processes import Process, all_processes, arguments_of, observe, start_time
 from raykeeper.raycompat import members as ray
 from raykeeper.raycompat.layout import SESSION_NAME
@@ -35,7 +37,7 @@ class Census:
 
     def __init__(self) -> None:
         entries = filter(None, (_examine(process) for process in all_processes() if not process.exited))
-        self._entries = {e.process.pid: e for e in sorted(entries, key=lambda e: e.process.started)}
+        self._entries = {entry.process.pid: entry for entry in entries}
         self.ancestors = frozenset(entry.process for entry in self._lineage(os.getpid()))
 
     def members(self, supervised: Iterable[Supervised] = ()) -> list[Member]:
@@ -44,22 +46,13 @@ class Census:
             for entry in self._entries.values():
                 if node.session and entry.process in node.processes:
                     found.setdefault(entry.process.pid, _member(entry, real_path(node.session)))
-        # A task may have started a cluster of its own. What keeps that one alive is not the task's to lose.
-        keepers = {e.process for pid, member in found.items() if member.daemon for e in self._lineage(pid)}
-        direct = dict(found)
-        for pid, entry in self._entries.items():
-            parent = next(
-                (direct[e.process.pid] for e in self._lineage(pid) if e.process.pid in direct), None
-            )
-            if pid in direct or parent is None or entry.process in keepers:
-                continue
-            if parent.is_proven and parent.uid == entry.uid and not self._is_below(pid, keepers, parent):
-                found[pid] = Member(entry.process, entry.uid, parent.session, slurm_job=parent.slurm_job)
-        for pid, member in direct.items():
-            parent_entry = next(iter(list(self._lineage(pid))[1:]), None)
-            if member.daemon and member.is_proven and parent_entry and _is_ray_start(parent_entry):
-                found[parent_entry.process.pid] = _member(parent_entry, member.session)
-        return list(found.values())
+        for daemon in [member for member in found.values() if member.daemon and member.is_proven]:
+            parent = self._parent_of(self._entries[daemon.process.pid])
+            if parent and _is_ray_start(parent):
+                found[parent.process.pid] = _member(parent, daemon.session)
+            if any(is_anchor(entry.arguments) for entry in islice(self._lineage(daemon.process.pid), 3)):
+                found[daemon.process.pid] = replace(daemon, is_anchored=True)
+        return [*found.values(), *self._offspring(found)]
 
     def starters(self, members: Iterable[Member], supervised: Iterable[Supervised] = ()) -> list[Starter]:
         with_raylet = {member.process.parent for member in members if member.daemon == ray.RAYLET_PROGRAM}
@@ -90,23 +83,31 @@ class Census:
             if any(f"{file}/".startswith(prefix) for file in entry.files)
         )
 
-    def _is_below(self, pid: int, keepers: set[Process], top: Member) -> bool:
-        for entry in self._lineage(pid):
-            if entry.process == top.process:
-                break
-            if entry.process in keepers:
-                return True
-        return False
+    def _offspring(self, members: Mapping[int, Member]) -> Iterator[Member]:
+        # A task may have started another cluster. What keeps that one alive is no part of the task's.
+        keepers = {e.process for pid, one in members.items() if one.daemon for e in self._lineage(pid)}
+        for pid, entry in self._entries.items():
+            for above in () if pid in members else self._lineage(pid):
+                if member := members.get(above.process.pid):
+                    if member.is_proven and member.uid == entry.uid and not _is_ray_start(above):
+                        yield Member(entry.process, entry.uid, member.session, slurm_job=member.slurm_job)
+                    break
+                if above.process in keepers:
+                    break
+
+    def _parent_of(self, entry: _Entry) -> _Entry | None:
+        parent = self._entries.get(entry.process.parent)
+        # A parent younger than its child is a later life of the pid.
+        return parent if parent and parent.process.started <= entry.process.started else None
 
     def _lineage(self, pid: int) -> Iterator[_Entry]:
-        """The process, its parent, and so on. A parent younger than its child is a later life of the pid."""
+        """The process, its parent, and so on."""
         entry = self._entries.get(pid)
         for _ in self._entries:
             if entry is None:
                 return
             yield entry
-            parent = self._entries.get(entry.process.parent)
-            entry = parent if parent and parent.process.started <= entry.process.started else None
+            entry = self._parent_of(entry)
 
 
 def slurm_job_of(pid: int) -> str:
@@ -143,7 +144,7 @@ def _identify(entry: _Entry) -> Member | None:
             is_proven=bool(entry.program),
         )
     logged_to = ray.session_logged_to(entry.written) if ray.looks_like_ray(arguments) else None
-    return logged_to and _member(entry, logged_to)
+    return _member(entry, logged_to) if logged_to else None
 
 
 def _member(entry: _Entry, session: Path) -> Member:

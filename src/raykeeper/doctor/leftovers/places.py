@@ -49,7 +49,7 @@ def resolve(path: Path) -> Path:
 def opened(path: Path | str, parent: int | None = None) -> Iterator[int]:
     """A directory, reached through no link at all."""
     with contextlib.ExitStack() as stack:
-        *way, last = Path(path).parts
+        *way, last = Path(path).parts or (".",)
         for name in way:
             parent = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
             stack.callback(os.close, parent)

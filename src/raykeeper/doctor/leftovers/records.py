@@ -30,6 +30,7 @@ class LiveCluster:
     is_starting: bool = False
     is_proven: bool = True  # False where only command lines could be read, as for another user's.
     contains_us: bool = False
+    is_anchored: bool = False  # `raykeeper start` started it, whether or not its record was found.
     supervised_as: str = ""  # Its name in `raykeeper status`.
     run_by: Process | None = None  # The `raykeeper run` that it belongs to.
 

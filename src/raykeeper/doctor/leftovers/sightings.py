@@ -31,6 +31,7 @@ class Member:
     is_head: bool = False
     slurm_job: str = ""
     is_proven: bool = True  # False where only its command line could be read.
+    is_anchored: bool = False  # It is a daemon that `raykeeper start` started.
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class PrivateDir:
     fate: Fate = Fate.OUT_OF_SIGHT
     on_shared_disk: bool = False
     holders: tuple[Process, ...] = ()
+    trouble: str = ""  # Why not all of it could be examined.
 
 
 class Answer(enum.Enum):

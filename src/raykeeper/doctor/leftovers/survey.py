@@ -88,13 +88,14 @@ class _Search:
 
     def temp_dir(self, path: Path) -> None:
         with self._noting_trouble(path):
-            self._resolved_temp_dir(places.resolve(path))
+            path = places.resolve(path)
+            self._private_dir(path.parent)
+            self._resolved_temp_dir(path)
 
     def _resolved_temp_dir(self, path: Path) -> None:
         if path in self._temp_dirs:
             return
         self._temp_dirs.add(path)
-        self._private_dir(path.parent)
         with places.opened(path) as folder:
             for name in sorted(os.listdir(folder)):
                 with self._noting_trouble(path / name):
@@ -119,7 +120,12 @@ class _Search:
                     places.is_on_shared_disk(folder),
                     self._census.holders_of(path),
                 )
-            self._resolved_temp_dir(temp_dir_in(path))
+            known = len(self.problems)
+            with self._noting_trouble(temp_dir_in(path)):
+                self._resolved_temp_dir(temp_dir_in(path))
+            self.private_dirs[path] = replace(
+                self.private_dirs[path], trouble=" ".join(self.problems[known:])
+            )
 
     def _session(self, path: Path, parent: int) -> SessionDir:
         place = places.place_of(path, parent)

@@ -117,6 +117,7 @@ def _clusters_in(session: Path, members: Sequence[Member], seen: Sightings) -> l
                     is_starting=not has_run or _is_starting(group, seen),
                     is_proven=all(member.is_proven for member in group),
                     contains_us=not seen.ancestors.isdisjoint([*processes, run_by]),
+                    is_anchored=any(daemon.is_anchored for daemon in daemons),
                     run_by=run_by if uid == seen.uid else None,
                 )
             )
@@ -130,6 +131,7 @@ def _with_supervisors(clusters: Sequence[LiveCluster], seen: Sightings) -> list[
         ours = [cluster for cluster in clusters if not set(node.processes).isdisjoint(cluster.processes)]
         if not ours and not node.supervisor:
             continue
+        has_starter = any(one.process in node.processes and not one.is_supervisor for one in seen.starters)
         supervised.append(
             LiveCluster(
                 address=next((cluster.address for cluster in ours if cluster.address), node.address),
@@ -137,8 +139,9 @@ def _with_supervisors(clusters: Sequence[LiveCluster], seen: Sightings) -> list[
                 slurm_job=node.slurm_job,
                 session=node.session,
                 processes=node.processes,
-                is_starting=any(cluster.is_starting for cluster in ours),
+                is_starting=has_starter or any(cluster.is_starting for cluster in ours),
                 contains_us=not seen.ancestors.isdisjoint(node.processes),
+                is_anchored=True,
                 supervised_as=node.name,
             )
         )
@@ -207,6 +210,8 @@ def _judge_private_dir(
         verdict = State.UNKNOWN, f"Its owner is on {owner.host}, in a PID namespace other than this one."
     elif found.fate is Fate.REBOOTED and found.on_shared_disk:
         verdict = State.UNKNOWN, _SHARED  # Two hosts can have one name.
+    elif found.trouble:
+        verdict = State.UNKNOWN, found.trouble
     elif doubt := _held_open(found.holders, orphans) or next(iter(doubts), None):
         verdict = doubt
     elif found.fate is Fate.REBOOTED:
@@ -252,7 +257,7 @@ def _in_use_by(clusters: Sequence[LiveCluster]) -> _Verdict:
 def _held_open(holders: Sequence[Process], orphans: Sequence[Orphan]) -> _Verdict | None:
     doomed = {orphan.process for orphan in orphans}
     holder = next((process for process in holders if process not in doomed), None)
-    return holder and (State.IN_USE, f"Process {holder.pid} ({holder.name}) has it open.")
+    return (State.IN_USE, f"Process {holder.pid} ({holder.name}) has it open.") if holder else None
 
 
 def _starting_in(temp_dir: Path, seen: Sightings, modified: float = 0.0) -> _Verdict | None:

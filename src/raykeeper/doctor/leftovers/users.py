@@ -1,0 +1,39 @@
+"""Root cleans for a user by becoming that user, so no link or record of theirs can borrow root's rights."""
+
+from __future__ import annotations
+
+import os
+import pwd
+
+from raykeeper.doctor.leftovers.census import Census
+from raykeeper.errors import RaykeeperError, UsageError
+
+
+def find_user(name: str) -> pwd.struct_passwd:
+    try:
+        return pwd.getpwuid(int(name)) if name.isascii() and name.isdigit() else pwd.getpwnam(name)
+    except (KeyError, OverflowError, ValueError):
+        raise UsageError(f"This host has no user {name}. Give a login name or a uid.") from None
+
+
+def user_of_job(job: str) -> str:
+    """From Slurm's word in a prolog or an epilog, or else from the job's Ray processes."""
+    if os.environ.get("SLURM_JOB_ID") == job and (uid := os.environ.get("SLURM_JOB_UID")):
+        return uid
+    uids = {member.uid for member in Census().members() if member.slurm_job == job}
+    if len(uids) != 1:
+        raise UsageError(f"Cannot tell whose Slurm job {job} is. Add --user.")
+    return str(uids.pop())
+
+
+def become(user: pwd.struct_passwd) -> None:
+    """For good. Call it before any thread starts."""
+    if user.pw_uid == os.geteuid():
+        return
+    if os.geteuid() != 0:
+        raise RaykeeperError(f"Only root can clean for {user.pw_name}. Leave out --user to clean your own.")
+    os.initgroups(user.pw_name, user.pw_gid)
+    os.setgid(user.pw_gid)
+    os.setuid(user.pw_uid)
+    os.environ.update(HOME=user.pw_dir, USER=user.pw_name, LOGNAME=user.pw_name)
+    os.environ.pop("XDG_DATA_HOME", None)
