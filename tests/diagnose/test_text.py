@@ -135,6 +135,7 @@ HEALTHY = [
     "Scenario 4: the model is infeasible, trying the next\nStopping the search due to time limit",
     "Results are in /tmp/ray/session_2025-03-01/out\nChecked that guests get permission denied",
     "    try:\n        import ujson\n    except ImportError:\n        import json",
+    "[state-dump] - process_failed_runtime_env_setup_failed: 0",
     "(raylet) 0 Workers (tasks / actors) killed due to memory pressure (OOM)",
 ]
 
@@ -214,6 +215,7 @@ FORMS = {
     "wrapped at words": wrapped_at_words,
     "cut by a terminal": cut_at(80),
     "cut by a narrow terminal": cut_at(47),
+    "from a web page": lambda text: each_line("> ")(text).replace(" ", "\xa0"),
     "indented": each_line("    "),
     "quoted": each_line("> "),
     "wrapped and quoted twice": lambda text: each_line("> > ")(wrapped_at_words(text)),
@@ -263,6 +265,7 @@ def test_alarming_words_in_a_healthy_text_are_not_findings(text):
 @pytest.mark.parametrize(("cause", "text"), WORDINGS)
 def test_other_wordings(cause, text):
     assert why_text(text).findings[0].cause == cause
+    assert [name for name, form in FORMS.items() if answer(form(text)) != answer(text)] == []
 
 
 @pytest.mark.parametrize(

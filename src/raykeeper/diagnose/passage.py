@@ -31,10 +31,12 @@ _PREFIX = re.compile(
             r"E {3}",  # pytest
             r" {0,8}\|(?: |$)",  # Exception groups, and Buildkite.
             r"(?:ERROR|WARNING|INFO) \d\d-\d\d \d\d:\d\d:\d\d \[?[\w./]{1,100}:\d{1,6}\] ?",  # vLLM
-            r"\((?P<who>(?:[^()\n]{1,120} )?pid=[^()\n]{1,80}|(?:raylet|gcs_server|autoscaler|scheduler)[^()\n]{0,60})\) ?",  # noqa: E501
+            r"\s{0,8}\((?P<who>(?:[^()\n]{1,120} )?pid=[^()\n]{1,80}|(?:raylet|gcs_server|autoscaler|scheduler)[^()\n]{0,60})\) ?",  # noqa: E501
         ]
     )
 )
+# No-break spaces come with text that was copied from a web page.
+_INVISIBLE = str.maketrans("\xa0\u202f", "  ", "\0\u200b\ufeff")
 _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
 
@@ -148,7 +150,7 @@ def decode(data: bytes) -> str:
 
 
 def _parse(line: str, number: int | None) -> Line:
-    shown = text = line[:_LONGEST_LINE].replace("\u200b", "").replace("\ufeff", "")
+    shown = text = line[:_LONGEST_LINE].translate(_INVISIBLE)
     who = ""
     for _ in range(8):
         prefix = _PREFIX.match(text)

@@ -17,10 +17,12 @@ _EXCEPTION = re.compile(
 _ANY_EXCEPTION = re.compile(r"(?P<type>[A-Za-z_][\w.]{0,200})(?::(?P<message>.{0,2000})|\s{0,200}$)")
 # As Python writes it, or as a notebook does.
 _FRAME = re.compile(
-    r'(?P<indent>\s{0,200})(?:File "?|Cell )(?P<file>[^"]{1,500}?)(?:"?, line |:)(?P<line>\d{1,9})(?![\w/\\])'
+    r'(?P<indent>\s{0,200})(?:File(?: "?|")|Cell )(?P<file>[^"]{1,500}?)'
+    r'(?:"?, ?line ?|:)(?P<line>\d{1,9})(?![\w/\\])'
 )
 _REMOTE = re.compile(r"ray::(?P<name>[\w.<>]{1,200})\(\)")
 _RAYS_OWN = re.compile(r"(?:-packages|^python|/ray/python)/ray/")
+_MOST_LINES_OF_A_FRAME = 6
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
 
 
@@ -45,7 +47,7 @@ def exceptions_in(passage: Passage) -> Sequence[Raised]:
     in_frames = follows_rays = False
     margin = 0
     for index, line in enumerate(passage.lines):
-        if frame := _FRAME.match(line.text):
+        if frame := _frame_at(passage, index):
             in_frames, path = True, frame["file"].replace("\\", "/")
             rays_file = path[package.end() :] if (package := _RAYS_OWN.search(path)) else ""
             where = where if rays_file else f"{frame['file']}:{frame['line']}"
@@ -67,6 +69,17 @@ def exceptions_in(passage: Passage) -> Sequence[Raised]:
             found.append(Raised(index, kind, message, where, by_ray, remote, rays_file, follows_rays))
             where, rays_file, in_frames, follows_rays = "", "", False, False
     return found
+
+
+def _frame_at(passage: Passage, index: int) -> re.Match[str] | None:
+    """A frame's long path is what wrapping breaks most often."""
+    text = passage.lines[index].text
+    frame = _FRAME.match(text)
+    if text.strip() == "File" or text.lstrip().startswith('File "'):
+        for line in passage.lines[index + 1 : index + _MOST_LINES_OF_A_FRAME]:
+            text += line.text
+            frame = frame or _FRAME.match(text)
+    return frame
 
 
 def final_traceback(passage: Passage) -> Passage | None:

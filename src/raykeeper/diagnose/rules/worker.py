@@ -83,7 +83,11 @@ CAUSES = (
             ),
             Sign("workercrashederror|its worker process has died|worker exit type: system_error", "possible"),
             Sign("the actor died unexpectedly before finishing", "possible", depth=Depth.SYMPTOM + 8),
-            Sign("actorunavailableerror|actordiederror|rayactorerror", "possible", depth=Depth.SYMPTOM + 9),
+            Sign(
+                "actorunavailableerror|actordiederror(?!context)|rayactorerror",
+                "possible",
+                depth=Depth.SYMPTOM + 9,
+            ),
         ],
         to_settle=RECORD_NEXT_TIME,
     ),
