@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from raykeeper.doctor import capacity, head, installation, naming, ports, proxies, redis, storage, temp_dir
+from raykeeper.doctor import (
+    capacity,
+    head,
+    installation,
+    naming,
+    other_clusters,
+    ports,
+    proxies,
+    redis,
+    storage,
+    temp_dir,
+)
 from raykeeper.doctor.examination import Area
 from raykeeper.doctor.head_facts import gather_head
 from raykeeper.doctor.knocking import Deadline
@@ -36,6 +47,11 @@ def host_areas(
 
     return [
         Area("Ray", [installation.RAY], installation.examine_ray),
+        Area(
+            "what other clusters have left",
+            other_clusters.IDS,
+            lambda: other_clusters.examine(given.get("--temp-dir"), named, environ, deadline),
+        ),
         Area("the ports", [ports.PORTS], lambda: ports.examine(options, environ)),
         Area(str(temp), temp_dir.IDS, lambda: temp_dir.examine(temp)),
         Area("this host's limits", capacity.IDS, lambda: capacity.examine(options, environ)),

@@ -21,7 +21,7 @@ SHM, FILES, THREADS, CPUS = IDS = (
     "cpus-overdetected",
 )
 # Below these, not even an idle node starts.
-_FEWEST_FILES, _FEWEST_THREADS = 64, 150
+_FEWEST_FILES, _FEWEST_THREADS = 64, 100
 # Ray's default store depends on the memory in use at that moment, which we know only roughly.
 _ESTIMATE_SLACK = 0.9
 

@@ -87,12 +87,10 @@ def _check_service(host: str, service: Service) -> Check:
     if service.is_private:
         return warning(
             name,
-            "The dashboard listens only on the head, so `ray job submit` and `ray list` fail from here.",
+            "The dashboard is off or listens only on the head, so `ray job` and `ray list` fail from here.",
             f"To use them, forward port {service.port} by SSH, or give the head `--dashboard-host=0.0.0.0`.",
         )
-    needs = (
-        "`ray job submit` and `ray list`" if service.name == DASHBOARD else "Nodes can join without it. Jobs"
-    )
+    needs = "`ray job` and `ray list`" if service.name == DASHBOARD else "Nodes can join without it. Jobs"
     return warning(
         name, summary, f"{needs} need it: open the port, and see that the {service.name} is running."
     )
@@ -122,7 +120,7 @@ def check_auth(head: Head, token: Token) -> Check:
         if token.mode == "token":
             fix = "Set `RAY_AUTH_MODE=disabled` here, or restart the head with auth on."
             return failure(TOKEN, "Auth is on here and off on the head, and Ray refuses the mix.", fix)
-        return passed(TOKEN, "The head wants no token, and obeys anyone who can reach it.")
+        return passed(TOKEN, "The head wants no token, and accepts anyone who can reach it.")
     if head.auth and token.mode == "disabled":
         fix = "Set `RAY_AUTH_MODE=token`, with the head's token in `RAY_AUTH_TOKEN` or ~/.ray/auth_token."
         return failure(TOKEN, "The head wants a token, and auth is off here.", fix)
