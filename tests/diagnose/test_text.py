@@ -169,6 +169,13 @@ WORDINGS = [
     ("port-collision", "UNKNOWN:No address added out of total 1 resolved for '0.0.0.0:10002'"),
     ("redis-auth", "Check failed: AuthenticateRedis(context, username, password) Status not OK: RedisError"),
     ("redis-connection", "Check failed: _s.ok() Bad status: RedisError: Connection reset"),
+    ("raylet-died", "Exception: [RayletClient] Connection closed unexpectedly."),
+    (
+        "actor-init-error",
+        "ray::deploy_serve_application() (pid=812)\n"
+        '  File "/env/site-packages/ray/serve/_private/client.py", line 7, in wait\n'
+        "RuntimeError: Deployment Ledger is UNHEALTHY: The deployment failed to start 3 times in a row.",
+    ),
     ("thread-limit", "bash: fork: retry: No child processes"),
     (
         "runtime-env-setup",

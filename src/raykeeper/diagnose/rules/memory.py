@@ -82,6 +82,7 @@ CAUSES = (
             ),
             Sign(
                 r"because /dev/shm has only (?P<size>\d{1,15}) bytes",
+                "possible",  # Every Ray in a default Docker container says so.
                 says="/dev/shm has only {size} bytes free, so Ray keeps its objects on disk.",
                 depth=Depth.WARNING + 8,
             ),

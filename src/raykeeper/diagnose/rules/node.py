@@ -67,8 +67,13 @@ CAUSES = (
                 depth=Depth.SYMPTOM - 1,
             ),
             Sign(
+                r"lost connection with local raylet|\[rayletclient\] (?:raylet )?connection closed",
+                depth=Depth.SYMPTOM - 3,
+            ),
+            Sign(
                 r"(?:connect to socket|ipc socket failed).{0,200}?/sockets/(?:raylet|plasma_store)"
-                r"|(?:plasma_store_provider|raylet_client)\.cc.{0,100}?(?:broken pipe|connection reset)",
+                r"|(?:plasma_store_provider|raylet_client)\.cc.{0,100}?(?:broken pipe|connection reset)"
+                r"|raylet_client\.cc.{0,40}?connect to socket",
                 "possible",
                 "A process could not reach its node's raylet. Most often that has died.",
                 depth=Depth.SYMPTOM + 1,

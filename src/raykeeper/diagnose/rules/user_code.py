@@ -21,6 +21,8 @@ def raised_in_a_task(passage: Passage) -> Hit | None:
     remote = [
         one for one in exceptions_in(passage) if one.remote and not one.type.startswith(("ray.", "Ray"))
     ]
+    # Serve reports a replica's failure by raising in a task of its own.
+    remote = [one for one in remote if not one.message.startswith("Deployment ") or not one.by_ray]
     return _hit(passage, remote[-1]) if remote else None
 
 
