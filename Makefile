@@ -7,7 +7,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 
 # PROGRAM:PACKAGE, for each program that the system tests need from Debian.
 DEBIAN_TOOLS := ip:iproute2 ss:iproute2 nsenter:util-linux setpriv:util-linux unshare:util-linux \
-	dockerd:docker.io systemd-analyze:systemd redis-server:redis-server chromium:chromium
+	dockerd:docker.io systemd-analyze:systemd redis-server:redis-server chromium:chromium \
+	slurmctld:slurmctld slurmd:slurmd sbatch:slurm-client munged:munge ps:procps
 # The same, from conda-forge.
 CONDA_TOOLS := minio:minio-server docker-compose:docker-compose
 

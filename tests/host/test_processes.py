@@ -17,7 +17,7 @@ def entry(pid: int, parent: int, started: int = 100) -> Process:
 
 def test_a_name_cannot_forge_the_fields_after_it() -> None:
     process = parse_stat(b"42 (a) Z 1 (b) S 7 8 9 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 555 0 0\n")
-    assert dataclasses.astuple(process) == (42, 555, "a) Z 1 (b", 7, 8, 9, False)
+    assert dataclasses.astuple(process) == (42, 555, "a) Z 1 (b", 7, 8, 9, False, False)
 
 
 def test_descendants_leave_out_strangers_spared_subtrees_and_children_of_a_reused_pid() -> None:

@@ -15,10 +15,10 @@ from raykeeper.raycompat.environment import (
 from raykeeper.raycompat.lifecycle import start_error, start_warnings
 from raykeeper.raycompat.options import (
     StartOptions,
-    head_arguments,
     ports_spoken_for,
     ports_to_choose,
     private_head_options,
+    start_arguments,
 )
 
 
@@ -50,8 +50,8 @@ def test_the_users_ports_win_and_are_not_chosen_again() -> None:
         ("--worker-port-list 7000,7001", "--worker-port-list 7000,7001"),
     ],
 )
-def test_head_arguments(line: str, rest: str) -> None:
-    arguments = head_arguments(options(line), "/t", {"--port": 20000, "AUTOSCALER_METRIC_PORT": 20001})
+def test_start_arguments(line: str, rest: str) -> None:
+    arguments = start_arguments(options(line), "/t", {"--port": 20000, "AUTOSCALER_METRIC_PORT": 20001})
     assert " ".join(arguments) == f"start --head --temp-dir=/t --port=20000 {rest}"
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import sys
+
 import click
 
 from raykeeper.cli.options import archive_option, cluster_option, flush_interval_option
@@ -28,6 +31,21 @@ class SplitAtDashes(click.Command):
     metavar="DIR",
     help="Where to make the run's private temp dir. [default: $RAY_TMPDIR or $TMPDIR if short, else /tmp]",
 )
+@click.option(
+    "--interface",
+    metavar="NAME_OR_NETWORK",
+    envvar="RAYKEEPER_INTERFACE",
+    help="The network for Ray, as ib0, 'ib*' or 10.1.0.0/16. [default: the fastest that the nodes share]",
+)
+@click.option(
+    "--node-timeout",
+    metavar="SECONDS",
+    type=click.FloatRange(min=0, min_open=True),
+    default=300,
+    show_default=True,
+    help="Under Slurm, how long to wait for all nodes to join.",
+)
+@click.option("--one-host", is_flag=True, help="Under Slurm, use only this node.")
 @click.argument("ray_words", nargs=-1, type=click.UNPROCESSED, metavar="[RAY START OPTIONS] -- CMD...")
 @click.pass_context
 def command(
@@ -36,22 +54,39 @@ def command(
     cluster: str | None,
     flush_interval: float | None,
     temp_dir: str | None,
+    interface: str | None,
+    node_timeout: float,
+    one_host: bool,
     ray_words: tuple[str, ...],
 ) -> None:
     """Run a command on a private Ray cluster, and keep its logs.
 
-    The cluster has its own ports, temp dir and auth token, and ends with CMD. Options not listed
-    here go to `ray start --head`. The exit status is CMD's.
+    The cluster has its own ports, temp dir and auth token, and ends with CMD. In a Slurm job it
+    spans the job's nodes. Options not listed here go to `ray start`. The exit status is CMD's.
 
     \b
     Examples:
       raykeeper run -- python train.py
+      sbatch --nodes 4 --wrap 'raykeeper run -- python train.py'
       raykeeper run --num-cpus 4 --archive s3://logs/ray -- python -m pkg.train --epochs 3
     """
     if not ctx.meta[_ARGV]:
         raise click.UsageError("Put the command after `--`, as in: raykeeper run -- python train.py")
 
     from raykeeper.launch.plan import make_plan
+    from raykeeper.launch.slurm.allocation import Role, find_allocation
+
+    allocation = find_allocation(os.environ, one_host=one_host)
+    if allocation and allocation.role is Role.SPARE:
+        return
+    if allocation and allocation.role is Role.WORKER:
+        from raykeeper.launch.slurm.member import follow
+
+        ctx.exit(follow(allocation, node_timeout, say))
+    if allocation and allocation.role is Role.OUTSIDE:
+        from raykeeper.launch.slurm.steps import go_to_first_node
+
+        go_to_first_node(allocation, sys.argv[1:])
 
     plan = make_plan(
         ctx.meta[_ARGV],
@@ -60,6 +95,9 @@ def command(
         archive=archive,
         flush_interval=flush_interval,
         temp_parent=temp_dir,
+        allocation=allocation,
+        interface=interface,
+        node_timeout=node_timeout,
     )
 
     # Only now is the system known to be Linux, which this import needs.

@@ -12,6 +12,7 @@ from raykeeper.diagnose.model import Finding
 from raykeeper.diagnose.node_deaths import CLOCK_SKEW, ORDINARY_ENDS, explain_node
 from raykeeper.diagnose.passage import Passage
 from raykeeper.diagnose.reading import findings_in
+from raykeeper.diagnose.slurm_ends import under_slurms_end
 from raykeeper.diagnose.work_failures import (
     RAISED,
     explain_job,
@@ -65,7 +66,8 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     for job in evidence.jobs:
         _add_job(findings, job)
     kept = [_settle(found, evidence.jobs) for found in findings if _matters(found, evidence)]
-    return sorted(_grouped(kept), key=lambda found: (_OUTCOMES[found.outcome], found.time or math.inf))
+    ranked = sorted(_grouped(kept), key=lambda found: (_OUTCOMES[found.outcome], found.time or math.inf))
+    return under_slurms_end(evidence, ranked)
 
 
 def _absorb(root: Finding, casualty: Finding, name: str | None = None) -> Finding:

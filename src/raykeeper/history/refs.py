@@ -184,8 +184,11 @@ def _slurm_job(job: str, views: Sequence[RunView]) -> list[_Hit]:
         facts = place.facts
         return facts.get("slurm_job"), f"{facts.get('slurm_array_job')}_{facts.get('slurm_array_task')}"
 
-    return [
-        _Hit(Selection("run", view.key.run, view), True)
-        for view in views
-        if any(job in names(place) for place in view.places)
-    ]
+    def attempt(view: RunView) -> tuple[int, str]:
+        counts = (place.facts.get("slurm_restart", "") for place in view.places)
+        return max(((len(count), count) for count in counts), default=(0, ""))
+
+    found = [view for view in views if any(job in names(place) for place in view.places)]
+    # Of a job that was requeued, its last attempt.
+    last = max(map(attempt, found), default=None)
+    return [_Hit(Selection("run", view.key.run, view), True) for view in found if attempt(view) == last]

@@ -1,4 +1,4 @@
-"""A private one-node Ray cluster. Its owner must adopt orphans, since `ray start` leaves daemons."""
+"""This host's node of a private cluster. Its owner must adopt orphans, since `ray start` leaves daemons."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from raykeeper.launch.output import LogFile
 from raykeeper.launch.workspace import Workspace
 from raykeeper.raycompat import environment, lifecycle
 from raykeeper.raycompat.layout import RAY_START_LOG, new_session_name
-from raykeeper.raycompat.options import StartOptions, head_arguments, ports_spoken_for, ports_to_choose
+from raykeeper.raycompat.options import StartOptions, ports_spoken_for, ports_to_choose, start_arguments
 
 _ATTEMPTS = 3
 _POLL_SECONDS = 0.02
@@ -30,9 +30,9 @@ _GUARD = 'trap "" HUP INT TERM; read _; rm -f -- "$1"; kill -s KILL 0'
 
 
 @dataclass(frozen=True)
-class Head:
+class Started:
     session_dir: Path
-    driver_environment: dict[str, str]
+    gcs_address: str
 
 
 class PortLostError(Exception):
@@ -48,19 +48,18 @@ class Cluster:
     def __init__(
         self,
         ray: Path,
-        options: StartOptions,
         workspace: Workspace,
         *,
         spare: Collection[Process],
         say: Callable[[str], None],
     ) -> None:
         self._ray = ray
-        self._options = options
+        self._options = StartOptions()
         self._workspace = workspace
         self._spare = spare
         self._say = say
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._environ = environment.private_environment(
+        self.environ = environment.private_environment(
             os.environ,
             root=workspace.root,
             token_file=workspace.token_file,
@@ -68,9 +67,22 @@ class Cluster:
         )
         self._claim: PortClaim | None = None
         self._lifeline: int | None = None
+        self._ports: dict[str, int] = {}
 
-    def start(self, pause: Callable[[float], None]) -> Head:
-        """`pause` sleeps for some seconds, and may raise to give up. Call `stop` however this ends."""
+    def port_to_join(self) -> int | None:
+        """A starting head's GCS port, once its raylet runs. A worker waits only briefly for that raylet."""
+        if not lifecycle.has_raylet(self._workspace.temp_dir):
+            return None
+        given = self._options.given().get("--port", "")
+        return (int(given) or None) if given.isdecimal() else self._ports.get("--port")
+
+    def start(self, options: StartOptions, pause: Callable[[float], None], hosts: Collection[str]) -> Started:
+        """`pause` sleeps for some seconds, and may raise to give up. Call `stop` however this ends.
+
+        `hosts` are the cluster's, which no proxy may stand before.
+        """
+        self._options = options
+        self.environ = environment.past_proxies(self.environ, hosts)
         for _ in range(_ATTEMPTS - 1):
             try:
                 return self._attempt(pause, watch_ports=True)
@@ -80,8 +92,9 @@ class Cluster:
                 lifecycle.forget_address(self._workspace.temp_dir)
         return self._attempt(pause, watch_ports=False)
 
-    def stop(self) -> None:
-        lifecycle.stop_gracefully(descendants(self._spare))
+    def stop(self, *, gracefully: bool = True) -> None:
+        if gracefully:
+            lifecycle.stop_gracefully(descendants(self._spare))
         kill_descendants(self._spare)
         if self._lifeline is not None:
             os.close(self._lifeline)
@@ -89,39 +102,35 @@ class Cluster:
         if self._claim is not None:
             self._claim.release()
 
-    def _attempt(self, pause: Callable[[float], None], *, watch_ports: bool) -> Head:
+    def _attempt(self, pause: Callable[[float], None], *, watch_ports: bool) -> Started:
         temp_dir = self._workspace.temp_dir
-        names = ports_to_choose(self._options, self._environ)
-        self._claim = PortClaim(len(names), avoid=ports_spoken_for(self._options, self._environ))
-        earlier = lifecycle.session_dirs(temp_dir)
+        names = ports_to_choose(self._options, self.environ)
+        self._claim = PortClaim(len(names), avoid=ports_spoken_for(self._options, self.environ))
+        self._ports = dict(zip(names, self._claim.ports, strict=True))
+        joining = self._options.given().get("--address")
+        # A worker that starts again returns to its session.
+        earlier = [] if joining else lifecycle.session_dirs(temp_dir)
         # Not a pipe: Ray's daemons inherit it, and must be able to write long after we stop reading.
         with tempfile.TemporaryFile(dir=self._workspace.root) as capture:
             try:
-                pid = self._spawn(dict(zip(names, self._claim.ports, strict=True)), capture.fileno())
+                pid = self._spawn(self._ports, capture.fileno())
                 status = self._wait(pid, pause, self._claim.ports if watch_ports else ())
             finally:
                 output = os.pread(capture.fileno(), os.fstat(capture.fileno()).st_size, 0)
-                session_dir = self._log_start(output, earlier)
+                session_dir = self._log_start(output, earlier, is_head=not joining)
         text = output.decode(errors="replace")
-        address = lifecycle.started_address(temp_dir)
+        address = joining or lifecycle.started_address(temp_dir)
         if status != 0 or address is None:
             reason = lifecycle.start_error(text) or f"`ray start` printed no reason. Its status was {status}."
-            raise RaykeeperError(f"Ray did not start, so the command was not run.\n{reason}")
+            outcome = "" if joining else ", so the command was not run"
+            raise RaykeeperError(f"Ray did not start{outcome}.\n{reason}")
         for warning in lifecycle.start_warnings(text):
             self._say(f"Ray warns: {warning}")
-        return Head(
-            session_dir,
-            environment.driver_environment(
-                self._environ,
-                address=address,
-                shim_dir=self._workspace.shim_dir,
-                options_given=self._options.given(),
-            ),
-        )
+        return Started(session_dir, address)
 
     def _spawn(self, ports: dict[str, int], output: int) -> int:
         # Not `ray start --block`, which ends the whole cluster if so much as the dashboard dies.
-        arguments = head_arguments(self._options, str(self._workspace.temp_dir), ports)
+        arguments = start_arguments(self._options, str(self._workspace.temp_dir), ports)
         streams = [
             (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
             (os.POSIX_SPAWN_DUP2, output, 1),
@@ -132,7 +141,7 @@ class Cluster:
             pid = os.posix_spawn(
                 self._ray,
                 [str(self._ray), *arguments],
-                environment.head_environment(self._environ, ports),
+                environment.head_environment(self.environ, ports),
                 file_actions=streams,
                 setpgroup=group,
                 setsigmask=(),
@@ -182,11 +191,13 @@ class Cluster:
         if lost() and (confirmed := lost()):
             raise PortLostError(confirmed[0])
 
-    def _log_start(self, output: bytes, earlier: Collection[Path]) -> Path:
+    def _log_start(self, output: bytes, earlier: Collection[Path], *, is_head: bool) -> Path:
         """File the output of `ray start` in its session dir, or in a new one if Ray never got that far."""
         temp_dir = self._workspace.temp_dir
         made = [path for path in lifecycle.session_dirs(temp_dir) if path not in earlier]
-        session_dir = made[0] if made else temp_dir / new_session_name()
+        session_dir = made[-1] if made else temp_dir / new_session_name()
+        if not (made or is_head):
+            return session_dir  # It would pass for another run. The leader records the reason.
         with suppress(OSError):
             (session_dir / "logs").mkdir(parents=True, exist_ok=True)
         log = LogFile(session_dir / "logs" / RAY_START_LOG, self._say)

@@ -25,6 +25,7 @@ from raykeeper.launch.signals import PASSED_ON, RESIZING, Inbox, Witness
 from raykeeper.launch.workspace import Workspace, create_workspace
 
 _WATCHED = (*PASSED_ON, *RESIZING, signal.SIGCHLD)
+_MEMBERS_SECONDS = 30
 
 
 def run(plan: Plan, say: Callable[[str], None]) -> int:
@@ -59,7 +60,7 @@ def run(plan: Plan, say: Callable[[str], None]) -> int:
     try:
         return int(os.read(report, 16))
     except BlockingIOError:
-        _clean_up_for_keeper(plan, workspace, inherited, say)
+        _clean_up_for_keeper(keeper, plan, workspace, inherited, say)
         return 1
 
 
@@ -92,16 +93,19 @@ def _relay_signals(keeper: int, notices: int) -> None:
 
 
 def _clean_up_for_keeper(
-    plan: Plan, workspace: Workspace, inherited: Collection[Process], say: Callable[[str], None]
+    keeper: int, plan: Plan, workspace: Workspace, inherited: Collection[Process], say: Callable[[str], None]
 ) -> None:
-    processes.kill_descendants(spare=inherited)
+    # Killing an srun would kill its nodes' members, which are about to clean up by themselves.
+    sruns = [one for one in processes.descendants(inherited) if one.name == "srun" and one.session == keeper]
+    processes.kill_descendants(spare=[*inherited, *sruns])
     say("The process that kept Ray and the command has died, so both were stopped.")
-    if not workspace.root.exists():
-        return
-    recording = Recording(plan, workspace, say)
-    recording.describe(ended="raykeeper's keeper process died")
-    if farewell := recording.finish(lambda: signal.sigtimedwait([signal.SIGINT], 0) is not None):
-        say(farewell)
+    if workspace.root.exists():
+        recording = Recording(plan.destination, workspace, say)
+        recording.describe(ended="raykeeper's keeper process died")
+        if farewell := recording.finish(lambda: signal.sigtimedwait([signal.SIGINT], 0) is not None):
+            say(farewell)
+    processes.wait_for_exit(sruns, _MEMBERS_SECONDS)
+    processes.kill_descendants(spare=inherited)
 
 
 def _fill_standard_descriptors() -> None:

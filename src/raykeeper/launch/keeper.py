@@ -9,23 +9,31 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import socket
 from collections.abc import Callable, Collection
 
+from raykeeper.doctor.preflight import before_run
 from raykeeper.errors import RaykeeperError
 from raykeeper.host import processes
 from raykeeper.host.processes import Process
-from raykeeper.launch.cluster import Cluster, Head
+from raykeeper.launch.cluster import Cluster, Started
 from raykeeper.launch.gate import Gate
 from raykeeper.launch.output import LogFile, Relay, Stream, group_by_destination
 from raykeeper.launch.plan import Plan
 from raykeeper.launch.recording import Recording
-from raykeeper.launch.signals import PASSED_ON, RESIZING, Inbox, Notice
+from raykeeper.launch.signals import PASSED_ON, RESIZING, Inbox, Notice, ignore_slurms_warnings
+from raykeeper.launch.slurm import interfaces
+from raykeeper.launch.slurm.crew import Crew
+from raykeeper.launch.slurm.sizing import sized_by_allocation
 from raykeeper.launch.workspace import Workspace
+from raykeeper.raycompat.environment import driver_environment
 from raykeeper.raycompat.layout import COMMAND_ERR, COMMAND_OUT
+from raykeeper.raycompat.options import StartOptions
 
 # A `tee` behind the command needs a moment to finish by itself.
 _LINGER_SECONDS = 0.5
 _GRACE_SECONDS = 3
+_LAST_SECONDS = 0.3
 
 
 class StartAbandonedError(Exception):
@@ -44,6 +52,8 @@ class Keeper:
         signal_mask: Collection[int],
         say: Callable[[str], None],
     ) -> None:
+        self._plan = plan
+        self._workspace = workspace
         self._inbox = inbox
         self._say = say
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -57,16 +67,21 @@ class Keeper:
         os.close(out.command_end)
         os.close(err.command_end)
         self._wakeup = _wake_when_a_child_ends()
-        self._cluster = Cluster(plan.ray, plan.ray_options, workspace, spare=processes.descendants(), say=say)
-        self._recording = Recording(plan, workspace, say)
+        spare = processes.descendants()
+        self._cluster = Cluster(plan.ray, workspace, spare=spare, say=say)
+        self._recording = Recording(plan.destination, workspace, say)
+        self._crew = None
+        if plan.allocation:
+            ignore_slurms_warnings()
+            self._crew = Crew(plan, plan.allocation, workspace, spare, say)
         self._logs: dict[Stream, LogFile] = {}
         self._relays: list[Relay] = []
-        self._failed = False
+        self._failed = self._succeeded = False
 
     def run(self) -> int:
         """Return the status for the front to exit with, which is negative for a signal."""
         try:
-            head = self._cluster.start(self._pause)
+            head = self._start()
             self._pause(0)
             return self._run_command(head)
         except StartAbandonedError as abandoned:
@@ -79,32 +94,85 @@ class Keeper:
         finally:
             self._wind_up()
 
+    def _start(self) -> Started:
+        plan, crew = self._plan, self._crew
+        for check in before_run(self._workspace.root.parent, os.environ, plan.ray_options):
+            self._say(f"{check.summary} {check.fix}")
+        here = interfaces.candidates(interfaces.local_interfaces(), plan.interface)
+        ip = (crew and crew.gather(self._pause)) or (plan.interface and here[0].ip)
+        options = StartOptions((*([f"--node-ip-address={ip}"] if ip else []), *plan.ray_options.words))
+        hosts = [socket.gethostname(), *(one.ip for one in here)]
+        if crew is None:
+            return self._cluster.start(options, self._pause, hosts)
+
+        def pause(seconds: float) -> None:
+            self._pause(seconds)
+            crew.check()
+            if port := self._cluster.port_to_join():
+                crew.send_to(port)
+
+        head = self._cluster.start(sized_by_allocation(options), pause, [*hosts, *crew.hosts])
+        crew.send_to(int(head.gcs_address.rpartition(":")[2]))
+        crew.wait_until_joined(self._pause)
+        return head
+
     def _pause(self, seconds: float) -> None:
         for notice in self._inbox.receive(seconds):
             if notice.signum in PASSED_ON and signal.getsignal(notice.signum) != signal.SIG_IGN:
                 raise StartAbandonedError(notice.signum)
         if self._inbox.front_is_gone:
             raise StartAbandonedError(signal.SIGKILL)
+        if self._crew and self._crew.last_call.end:
+            raise StartAbandonedError(signal.SIGTERM)
 
-    def _run_command(self, head: Head) -> int:
+    def _run_command(self, head: Started) -> int:
         for stream, name in zip(self._streams, (COMMAND_OUT, COMMAND_ERR), strict=True):
             self._logs[stream] = LogFile(head.session_dir / "logs" / name, self._say)
             stream.copy_window_size()
         for group in group_by_destination(self._streams):
             self._relays.append(Relay({stream: self._logs[stream] for stream in group}, self._say))
-        self._gate.open(head.driver_environment)
+        self._gate.open(
+            driver_environment(
+                self._cluster.environ,
+                address=head.gcs_address,
+                shim_dir=self._workspace.shim_dir,
+                options_given=self._plan.ray_options.given(),
+            )
+        )
         while (status := processes.reap().get(self._gate.pid)) is None:
             if self._inbox.front_is_gone:
                 self._recording.describe(ended="raykeeper was killed")
                 processes.terminate(_outside_our_session(), _GRACE_SECONDS)
                 return -signal.SIGKILL
-            for notice in self._inbox.receive(None, self._wakeup):
-                self._pass_on(notice)
-            _drain(self._wakeup)
+            self._wait_for_news()
         self._recording.describe(**describe_exit(status))
+        self._succeeded = status == 0
         self._failed = status not in (0, -signal.SIGINT, -signal.SIGPIPE, 128 + signal.SIGINT)
-        processes.terminate(processes.wait_for_exit(_outside_our_session(), _LINGER_SECONDS), _GRACE_SECONDS)
+        grace = self._crew.last_call.within(_GRACE_SECONDS) if self._crew else _GRACE_SECONDS
+        processes.terminate(processes.wait_for_exit(_outside_our_session(), _LINGER_SECONDS), grace)
         return status
+
+    def _wait_for_news(self) -> None:
+        crew = self._crew
+        seconds = crew.last_call.seconds_for_the_command if crew else None
+        notices = self._inbox.receive(seconds, self._wakeup, *([crew.fileno()] if crew else []))
+        for notice in notices:
+            self._pass_on(notice)
+        _drain(self._wakeup)
+        if crew is None:
+            return
+        if any(notice.signum == signal.SIGTERM for notice in notices):
+            crew.last_call.ask(afresh=True)
+        crew.turn()
+        self._recording.describe(**crew.last_call.facts)
+        if seconds == 0:
+            self._say(
+                "Slurm is about to kill the job. Ending the command now, to have time to save its logs."
+            )
+            command = _outside_our_session()
+            for process in processes.terminate(command, _LAST_SECONDS):
+                processes.send(process, signal.SIGKILL)
+            processes.wait_for_exit(command, _GRACE_SECONDS)
 
     def _pass_on(self, notice: Notice) -> None:
         if notice.signum in RESIZING:
@@ -120,15 +188,27 @@ class Keeper:
                 self._say(f"Cannot pass signal {notice.signum} to the command: it now runs as another user.")
 
     def _wind_up(self) -> None:
-        self._recording.last_look()
+        crew = self._crew
+        end = crew.last_call.ask(afresh=True) if crew and not self._succeeded else None
+        if crew and end:
+            self._recording.describe(**crew.last_call.facts)
+        else:
+            self._recording.last_look()
+        if crew:
+            crew.stop_workers()
         self._cluster.stop()
-        for process in processes.kill_descendants():
+        for process in processes.kill_descendants(crew.sruns if crew else ()):
             self._say(f"Could not kill process {process.pid} ({process.name}). End it yourself.")
         for relay in self._relays:
             relay.finish()
         if lost := sum(log.lost for log in self._logs.values()):
             self._recording.describe(output_bytes_lost=str(lost))
-        farewell = self._recording.finish(self._interrupted, failed=self._failed)
+        farewell = self._recording.finish(self._interrupted)
+        if crew:
+            crew.dismiss()
+            processes.kill_descendants()
+        if self._failed and not end:
+            self._recording.say_why()
         for relay in self._relays:
             while not relay.wait_until_delivered(0.1):
                 if self._inbox.front_is_gone or any(n.signum in PASSED_ON for n in self._inbox.receive(0)):

@@ -10,11 +10,30 @@ from pathlib import Path
 
 from raykeeper.archive.keys import check_cluster_name, cluster_name_from
 from raykeeper.archive.location import open_store
-from raykeeper.errors import RaykeeperError
-from raykeeper.launch.command import Command, find_command, name_for_cluster
+from raykeeper.errors import RaykeeperError, UsageError
+from raykeeper.launch.command import Command, find_command, name_for_cluster, program_name
+from raykeeper.launch.slurm.allocation import Allocation, job_name
 from raykeeper.raycompat.export_switch import with_exports
 from raykeeper.raycompat.install import find_ray
-from raykeeper.raycompat.options import StartOptions, private_head_options
+from raykeeper.raycompat.options import (
+    PROMPT_KEEPALIVE,
+    StartOptions,
+    private_head_options,
+    with_system_config,
+)
+
+NODE_TIMEOUT = 300.0
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where and how a run is recorded."""
+
+    cluster: str
+    archive: str | None
+    flush_interval: float | None
+    program: str
+    own_exports: bool = False  # We have switched on Ray's export files.
 
 
 @dataclass(frozen=True)
@@ -22,11 +41,11 @@ class Plan:
     command: Command
     ray: Path
     ray_options: StartOptions
-    cluster: str
-    archive: str | None
-    flush_interval: float | None
+    destination: Destination
     temp_parent: str | None
-    own_exports: bool = False  # We have switched on Ray's export files.
+    allocation: Allocation | None = None
+    interface: str | None = None
+    node_timeout: float = NODE_TIMEOUT
 
 
 def make_plan(
@@ -37,17 +56,25 @@ def make_plan(
     archive: str | None,
     flush_interval: float | None,
     temp_parent: str | None,
+    allocation: Allocation | None = None,
+    interface: str | None = None,
+    node_timeout: float = NODE_TIMEOUT,
 ) -> Plan:
     if sys.platform != "linux":
         raise RaykeeperError("`run` needs Linux. Reading an archive works on any system.")
-    ray_options = private_head_options(ray_words)
+    options = private_head_options(ray_words)
+    if allocation and len(allocation.nodes) > 1:
+        if "--node-ip-address" in options.given():
+            raise UsageError("One --node-ip-address cannot serve several nodes. Use --interface instead.")
+        options = with_system_config(options, PROMPT_KEEPALIVE, os.environ, is_head=True)
     open_store(archive)  # Refuses a bad URL.
     if cluster is None:
-        cluster = cluster_name_from(name_for_cluster(argv))
+        cluster = cluster_name_from((allocation and job_name(os.environ)) or name_for_cluster(argv))
     check_cluster_name(cluster)
     command = find_command(argv)
     ray = find_ray(command.program)
-    exporting = with_exports(ray_options, os.environ, ray)
+    exporting = with_exports(options, os.environ, ray)
+    destination = Destination(cluster, archive, flush_interval, program_name(argv), bool(exporting))
     return Plan(
-        command, ray, exporting or ray_options, cluster, archive, flush_interval, temp_parent, bool(exporting)
+        command, ray, exporting or options, destination, temp_parent, allocation, interface, node_timeout
     )

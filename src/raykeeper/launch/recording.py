@@ -11,8 +11,8 @@ from pathlib import Path
 
 from raykeeper.archive.location import open_store
 from raykeeper.collect.collector import Collector, Settings
-from raykeeper.launch.command import program_name
-from raykeeper.launch.plan import Plan
+from raykeeper.host.owner import mark_as_ours
+from raykeeper.launch.plan import Destination
 from raykeeper.launch.workspace import Workspace
 from raykeeper.raycompat.environment import private_environment
 from raykeeper.raycompat.lifecycle import session_dirs
@@ -23,25 +23,27 @@ _LAST_LOOK_SECONDS = 3
 
 
 class Recording:
-    def __init__(self, plan: Plan, workspace: Workspace, say: Callable[[str], None]) -> None:
-        self._cluster = plan.cluster
+    def __init__(self, destination: Destination, workspace: Workspace, say: Callable[[str], None]) -> None:
+        self._cluster = destination.cluster
         self._workspace = workspace
         self._say = say
-        store = open_store(plan.archive)
+        store = open_store(destination.archive)
         self._store = store
         self._archive = None if store.is_default else store.location
+        with contextlib.suppress(OSError):
+            mark_as_ours(workspace.root, cluster=destination.cluster, archive=store.location)
         settings = Settings(
-            cluster=plan.cluster,
+            cluster=destination.cluster,
             temp_dirs=(workspace.temp_dir,),
-            flush_interval=plan.flush_interval,
+            flush_interval=destination.flush_interval,
             find_processes=False,
-            own_exports=plan.own_exports,
+            own_exports=destination.own_exports,
             environ=private_environment(
                 os.environ, root=workspace.root, token_file=workspace.token_file, usage_stats=False
             ),
         )
         self._collector = Collector(store, settings, say=say)
-        self._collector.describe(command=program_name(plan.command.argv))
+        self._collector.describe(command=destination.program)
         self._stop = threading.Event()
         self._result: tuple[Sequence[str], Sequence[Path]] | None = None
         self._thread = threading.Thread(target=self._collect, name="collector", daemon=True)
@@ -54,7 +56,7 @@ class Recording:
         """Note Ray's state while there is still a Ray to ask."""
         self._collector.last_look(_LAST_LOOK_SECONDS)
 
-    def finish(self, interrupted: Callable[[], bool], *, failed: bool = False) -> str | None:
+    def finish(self, interrupted: Callable[[], bool]) -> str | None:
         """Drain, remove the workspace, and return what to tell the user. Nothing may still write there.
 
         `interrupted` says whether the user has pressed Ctrl-C since it was last asked.
@@ -71,18 +73,20 @@ class Recording:
         self._workspace.remove(keep_logs_of=unsaved)
         if unsaved:
             return how_to_import(self._workspace.root, self._workspace.temp_dir, self._cluster, self._archive)
-        if runs and failed:
-            self._say_why(max(runs))
         return how_to_read(max(runs), self._archive) if runs else None
 
-    def _say_why(self, run: str) -> None:
+    def say_why(self) -> None:
+        """After `finish`, and once every node's logs are in."""
+        runs, unsaved = self._result or ((), ())
+        if unsaved or not runs:
+            return
         from raykeeper.diagnose.telling import as_text
         from raykeeper.diagnose.why import why
         from raykeeper.history.archive import Archive
 
         # The command's status must reach the user, whatever becomes of this.
         with contextlib.suppress(Exception):
-            findings = why(Archive(self._store).find(f"{self._cluster}/{run}")).findings
+            findings = why(Archive(self._store).find(f"{self._cluster}/{max(runs)}")).findings
             # That the command exited with an error of its own is no news.
             if findings and (findings[0].cause, findings[0].certainty) != ("user-exception", "possible"):
                 options = f" --archive {shlex.quote(self._archive)}" if self._archive else ""

@@ -39,12 +39,11 @@ class Inbox:
         self._fd = fd
         self.front_is_gone = False
 
-    def receive(self, seconds: float | None, wakeup: int | None = None) -> list[Notice]:
-        """Wait for notices, for the front's death, or until `wakeup` is readable."""
+    def receive(self, seconds: float | None, *wakeups: int) -> list[Notice]:
+        """Wait for notices, for the front's death, or until one of `wakeups` is readable."""
         poller = select.poll()
-        for fd in (self._fd, wakeup):
-            if fd is not None:
-                poller.register(fd, select.POLLIN)
+        for fd in (self._fd, *wakeups):
+            poller.register(fd, select.POLLIN)
         if self._fd not in dict(poller.poll(None if seconds is None else seconds * 1000)):
             return []
         data = os.read(self._fd, 4096)
@@ -97,6 +96,12 @@ class Witness:
                 "cat", ["cat"], {}, file_actions=streams, setsigmask=signal.valid_signals()
             )
         return None
+
+
+def ignore_slurms_warnings() -> None:
+    """`sbatch --signal` is meant for the user's program, but reaches every process. Ray inherits this."""
+    for signum in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(signum, signal.SIG_IGN)
 
 
 def _dismiss(child: int) -> None:

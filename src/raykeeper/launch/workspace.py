@@ -6,18 +6,21 @@ import contextlib
 import os
 import secrets
 import shutil
+import stat
 import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from raykeeper.errors import RaykeeperError, UsageError
+from raykeeper.host.filesystems import is_networked
+from raykeeper.host.owner import OWNER_FILE, PRIVATE_PREFIX
 from raykeeper.raycompat.environment import SHIM_SOURCE
 from raykeeper.raycompat.layout import SELF_RECORDED_MARKER
-from raykeeper.raycompat.lifecycle import MAX_TEMP_DIR_BYTES, temp_dir_in
+from raykeeper.raycompat.lifecycle import MAX_TEMP_DIR_BYTES, session_dirs, temp_dir_in
 
-_PREFIX = "rk-"
-MAX_PARENT_BYTES = MAX_TEMP_DIR_BYTES - len(str(temp_dir_in(Path(f"/{_PREFIX}12345678"))))
+_NODE_FILE = "node"
+MAX_PARENT_BYTES = MAX_TEMP_DIR_BYTES - len(str(temp_dir_in(Path(f"/{PRIVATE_PREFIX}12345678"))))
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,18 @@ class Workspace:
     def shim_dir(self) -> Path:
         return self.root / "shim"
 
+    @property
+    def is_in_use(self) -> bool:
+        """False once `remove` has been called, even if it kept some logs."""
+        return self.shim_dir.exists()
+
     def remove(self, keep_logs_of: Collection[Path] = ()) -> None:
         """Remove everything but the logs of those session dirs, and the small files that name their nodes."""
         if not keep_logs_of:
             _remove(self.root)
             return
         kept = {session.name for session in keep_logs_of}
-        doomed = [path for path in self.root.glob("*") if path != self.temp_dir]
+        doomed = [path for path in self.root.glob("*") if path not in (self.temp_dir, self.root / OWNER_FILE)]
         for path in self.temp_dir.glob("*"):
             if path.name in kept:
                 doomed += [inner for inner in path.glob("*") if inner.name != "logs" and not inner.is_file()]
@@ -66,13 +74,14 @@ def parents_to_try(requested: str | None, environ: Mapping[str, str]) -> list[st
     return list(dict.fromkeys(filter(_is_usable, [*wished, "/tmp", "/var/tmp"])))
 
 
-def create_workspace(requested: str | None, environ: Mapping[str, str]) -> Workspace:
+def create_workspace(requested: str | None, environ: Mapping[str, str], token: str = "") -> Workspace:
     failures = []
-    for parent in parents_to_try(requested, environ):
+    # Sockets and busy logs do badly on NFS and its kin.
+    for parent in sorted(parents_to_try(requested, environ), key=is_networked):
         try:
             if requested is not None:
                 os.makedirs(parent, exist_ok=True)
-            return _create_in(parent)
+            return _furnish(Path(tempfile.mkdtemp(prefix=PRIVATE_PREFIX, dir=parent)), token)
         except OSError as error:
             failures.append(f"{parent} ({error.strerror})")
     raise RaykeeperError(
@@ -81,22 +90,38 @@ def create_workspace(requested: str | None, environ: Mapping[str, str]) -> Works
     )
 
 
+def workspace_like(leaders: Path, node: str, requested: str | None, token: str) -> Workspace:
+    """A worker's workspace. It has the leader's path if it can, since older Ray puts it there regardless."""
+    with contextlib.suppress(OSError):
+        try:
+            leaders.mkdir(0o700)
+            (leaders / _NODE_FILE).write_text(node)
+        except FileExistsError:
+            status = leaders.lstat()
+            is_private = (status.st_uid, status.st_mode) == (os.geteuid(), stat.S_IFDIR | 0o700)
+            # Either this node's earlier life left it, or the nodes share the directory.
+            if not is_private or (leaders / _NODE_FILE).read_text() != node:
+                raise
+        return _furnish(leaders, token)
+    return create_workspace(requested, os.environ, token)
+
+
 def _is_usable(parent: str) -> bool:
     # A colon would split the shim's entry in PYTHONPATH.
     return os.path.isabs(parent) and len(os.fsencode(parent)) <= MAX_PARENT_BYTES and ":" not in parent
 
 
-def _create_in(parent: str) -> Workspace:
-    workspace = Workspace(Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)))
+def _furnish(root: Path, token: str) -> Workspace:
+    workspace = Workspace(root)
     try:
-        workspace.temp_dir.mkdir()
+        workspace.temp_dir.mkdir(exist_ok=True)
         (workspace.temp_dir / SELF_RECORDED_MARKER).touch()
         workspace.token_file.touch(0o600)
-        workspace.token_file.write_text(secrets.token_hex(32))
-        workspace.shim_dir.mkdir()
+        workspace.token_file.write_text(token or secrets.token_hex(32))
+        workspace.shim_dir.mkdir(exist_ok=True)
         shutil.copyfile(SHIM_SOURCE, workspace.shim_dir / "sitecustomize.py")
     except OSError:
-        workspace.remove()
+        workspace.remove(keep_logs_of=session_dirs(workspace.temp_dir))
         raise
     return workspace
 

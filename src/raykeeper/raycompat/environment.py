@@ -13,6 +13,7 @@ SHIM_SOURCE = Path(__file__).with_name("init_shim.py")
 
 # Each of these leads to another cluster, or overrides our token file.
 _FOREIGN = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_AUTH_TOKEN")
+_PROXIES = ("http_proxy", "https_proxy", "grpc_proxy", "all_proxy")
 
 
 def usage_stats_enabled_in_config(environ: Mapping[str, str]) -> bool:
@@ -36,6 +37,19 @@ def private_environment(
         private["RAY_AUTH_MODE"] = "token"
         private["RAY_AUTH_TOKEN_PATH"] = str(token_file)
     return private
+
+
+def past_proxies(environ: Mapping[str, str], hosts: Iterable[str]) -> dict[str, str]:
+    """Keep the user's proxy for the outside world, and away from these hosts and loopback."""
+    if not any(environ.get(name) or environ.get(name.upper()) for name in _PROXIES):
+        return dict(environ)
+    changed = {}
+    # gRPC prefers its own variable, and programs differ over the case of the other.
+    for name in ("no_proxy", "NO_PROXY", *(["no_grpc_proxy"] if "no_grpc_proxy" in environ else [])):
+        theirs = environ.get(name) or environ.get(name.swapcase(), "")
+        names = (*theirs.split(","), "localhost", "127.0.0.1", *hosts)
+        changed[name] = theirs if theirs == "*" else ",".join(dict.fromkeys(filter(None, names)))
+    return {**environ, **changed}
 
 
 def head_environment(private: Mapping[str, str], ports: Mapping[str, int]) -> dict[str, str]:

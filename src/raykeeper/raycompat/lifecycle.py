@@ -46,6 +46,11 @@ def started_address(temp_dir: Path) -> str | None:
         return None
 
 
+def has_raylet(temp_dir: Path) -> bool:
+    """Whether one has got as far as its object store in the newest session."""
+    return any((session / "sockets/plasma_store").exists() for session in session_dirs(temp_dir)[-1:])
+
+
 def forget_address(temp_dir: Path) -> None:
     (temp_dir / ADDRESS_FILE).unlink(missing_ok=True)
 

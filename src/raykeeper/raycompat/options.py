@@ -21,6 +21,21 @@ PORT_OPTIONS = (
 )
 PORT_VARIABLES = ("AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT")
 
+# Ray refuses these on a worker, or they would mean nothing there. True if the option takes a value.
+_FOR_THE_HEAD = {
+    "--head": False,
+    "--no-monitor": False,
+    "--port": True,
+    "--dashboard-port": True,
+    "--dashboard-host": True,
+    "--include-dashboard": True,
+    "--ray-client-server-port": True,
+    "--system-config": True,
+    "--autoscaling-config": True,
+    "--redis-shard-ports": True,
+    "--node-name": True,
+}
+
 _WORKER_PORT_OPTIONS = ("--min-worker-port", "--max-worker-port", "--worker-port-list")
 _DEFAULT_WORKER_PORTS = (10002, 19999)
 _LAST_PORT = 65535
@@ -62,6 +77,8 @@ def private_head_options(words: Sequence[str]) -> StartOptions:
 def ports_to_choose(options: StartOptions, environ: Mapping[str, str]) -> list[str]:
     """The options and environment variables for which the user has named no port."""
     given = options.given()
+    if "--address" in given:
+        return [name for name in PORT_OPTIONS if name not in given and name not in _FOR_THE_HEAD]
     return [
         *(name for name in PORT_OPTIONS if name not in given),
         *(name for name in PORT_VARIABLES if not environ.get(name)),
@@ -82,13 +99,26 @@ def ports_spoken_for(options: StartOptions, environ: Mapping[str, str]) -> set[i
     return ports
 
 
-def head_arguments(options: StartOptions, temp_dir: str, ports: Mapping[str, int]) -> list[str]:
-    """The arguments of `ray` that start a head. `ports` answers `ports_to_choose`."""
+def worker_words(head: StartOptions) -> tuple[str, ...]:
+    """Those of a head's options that hold for its workers too."""
+    kept, words = [], iter(head.words)
+    for word in words:
+        name, equals, _ = word.partition("=")
+        if name not in _FOR_THE_HEAD:
+            kept.append(word)
+        elif _FOR_THE_HEAD[name] and not equals:
+            next(words, None)
+    return tuple(kept)
+
+
+def start_arguments(options: StartOptions, temp_dir: str, ports: Mapping[str, int]) -> list[str]:
+    """The arguments of `ray` that start a head, unless there is an address to join."""
     ours = [f"{name}={port}" for name, port in ports.items() if name in PORT_OPTIONS]
     if options.given().keys().isdisjoint(_WORKER_PORT_OPTIONS):
         # Zero lets the kernel choose. By default every cluster on the host draws from one range.
         ours += ["--min-worker-port=0", "--max-worker-port=0"]
-    return ["start", "--head", f"--temp-dir={temp_dir}", *ours, *options.words]
+    role = [] if "--address" in options.given() else ["--head"]
+    return ["start", *role, f"--temp-dir={temp_dir}", *ours, *options.words]
 
 
 DEFAULT_GCS_PORT = 6379
@@ -121,7 +151,11 @@ PROMPT_KEEPALIVE = {"grpc_client_keepalive_time_ms": 15_000, "grpc_client_keepal
 
 
 def with_system_config(
-    options: StartOptions, defaults: Mapping[str, object], environ: Mapping[str, str]
+    options: StartOptions,
+    defaults: Mapping[str, object],
+    environ: Mapping[str, str],
+    *,
+    is_head: bool = False,
 ) -> StartOptions:
     """Add settings to a head's --system-config, which reaches every node and driver. The user's own win."""
     given = options.given()
@@ -129,7 +163,7 @@ def with_system_config(
         theirs = json.loads(given.get("--system-config", "{}"))
     except ValueError:
         return options  # Ray has its own words for that.
-    if "--head" not in given or not isinstance(theirs, dict):
+    if not (is_head or "--head" in given) or not isinstance(theirs, dict):
         return options
     ours = {name: value for name, value in defaults.items() if f"RAY_{name}" not in environ}
     return StartOptions((*options.words, f"--system-config={json.dumps(ours | theirs)}"))

@@ -1,0 +1,75 @@
+"""Asks Slurm's controller whether, and why, it is ending the job."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import subprocess
+import time
+from collections.abc import Mapping
+
+from raykeeper.history.model import SlurmEnd
+from raykeeper.launch.slurm.allocation import Allocation
+
+_PATIENCE = 3
+_USUAL_KILL_WAIT = 30
+_GOING_ON = ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
+
+
+def why_ending(allocation: Allocation) -> SlurmEnd | None:
+    return read_ending(_scontrol("-o", "show", "job", allocation.job), allocation, os.environ, time.time())
+
+
+def read_ending(
+    reply: str, allocation: Allocation, environ: Mapping[str, str], now: float
+) -> SlurmEnd | None:
+    """A signal proves nothing: users ask Slurm for SIGTERM as an early warning."""
+    # Asked about the last task of an array, Slurm describes them all.
+    line = next((line for line in reply.splitlines() if line.startswith(f"JobId={allocation.job} ")), "")
+    # The job's name comes before these fields, and its comment and paths after.
+    known = re.search(r" UserId=\S+ GroupId=.*? (JobState=.*)", line)
+    if not known:
+        limit = environ.get("SLURM_JOB_END_TIME", "")
+        return SlurmEnd.TIME_LIMIT if limit.isdecimal() and now >= int(limit) else None
+    fields = dict(word.partition("=")[::2] for word in reversed(known[1].split()))
+    state, reason, restarts = fields["JobState"], fields.get("Reason"), fields.get("Restarts", "")
+    requeued = restarts.isdecimal() and int(restarts) > allocation.restart
+    if state in _GOING_ON and not requeued:
+        return None
+    if state == "TIMEOUT" or reason == "TimeLimit":
+        return SlurmEnd.TIME_LIMIT
+    if state == "PREEMPTED" or fields.get("PreemptTime", "None") != "None":
+        return SlurmEnd.PREEMPTED
+    if state == "NODE_FAIL" or reason == "NodeDown":
+        return SlurmEnd.NODE_FAILED
+    return SlurmEnd.REQUEUED if requeued else SlurmEnd.CANCELLED
+
+
+def kill_wait() -> int:
+    """The seconds from Slurm's SIGTERM to its SIGKILL."""
+    match = re.search(r"^KillWait\s*=\s*(\d+)", _configuration(), re.MULTILINE)
+    return int(match[1]) if match else _USUAL_KILL_WAIT
+
+
+def binds_cpus() -> bool:
+    return not re.search(r"^TaskPlugin\s*=\s*(task/none|\(null\))$", _configuration(), re.MULTILINE)
+
+
+@functools.cache
+def _configuration() -> str:
+    return _scontrol("show", "config")
+
+
+def _scontrol(*arguments: str) -> str:
+    try:
+        return subprocess.run(
+            ["scontrol", *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""

@@ -1,0 +1,271 @@
+"""The leader's view of a run's other nodes: it calls them, waits, replaces them and sends them off."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import selectors
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+
+import msgspec
+
+from raykeeper.errors import RaykeeperError
+from raykeeper.host import processes
+from raykeeper.host.processes import Process
+from raykeeper.launch.plan import Plan
+from raykeeper.launch.slurm import interfaces, invitation, steps
+from raykeeper.launch.slurm.allocation import Allocation, Role
+from raykeeper.launch.slurm.last_call import LastCall
+from raykeeper.launch.slurm.line import Failed, Hello, Join, Joined, Leave, Left, Line, Message, Terminated
+from raykeeper.launch.workspace import Workspace
+from raykeeper.raycompat.options import worker_words
+
+_POLL_SECONDS = 0.02
+_PROGRESS_SECONDS = 10
+_MOST_STRANGERS = 256
+_MOST_REPLACEMENTS = 5
+_STOP_SECONDS, _DRAIN_SECONDS, _SRUN_SECONDS = 5, 30, 5
+_MOST_NAMED = 20
+
+
+class Crew:
+    """For one thread, which calls `turn` whenever `fileno` is readable. Each srun is added to `spare`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        allocation: Allocation,
+        workspace: Workspace,
+        spare: list[Process],
+        say: Callable[[str], None],
+    ) -> None:
+        self.last_call = LastCall(allocation, say)
+        self._plan = plan
+        self._allocation = allocation
+        self._workspace = workspace
+        self._spare = spare
+        self._say = say
+        self._deadline = time.monotonic() + plan.node_timeout
+        self._secret = secrets.token_hex(32)
+        self._selector = selectors.EpollSelector()
+        self._listener: socket.socket | None = None
+        self._invitation = b""
+        self._drop_points = invitation.drop_points(allocation, os.environ) if self._is_task else []
+        self.sruns: list[Process] = []
+        self._unnamed: list[Line] = []
+        self._lines: dict[str, Line] = {}
+        self._routes: dict[str, dict[str, str]] = {}
+        self._ip = self._gcs_address = ""
+        self._joined: set[str] = set()
+        self._left: set[str] = set()
+        self._failures: dict[str, str] = {}
+        self._replacements: Counter[str] = Counter()
+        self._is_running = False
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        addresses = (routes.get(self._ip) for routes in self._routes.values())
+        return (*self._allocation.nodes, *filter(None, (self._ip, *addresses)))
+
+    def fileno(self) -> int:
+        return self._selector.fileno()
+
+    def gather(self, pause: Callable[[float], None]) -> str | None:
+        """Call the other nodes. If there are any, return our address on the network that all share."""
+        others = self._allocation.others
+        if not others and (self._is_task or not steps.has_srun()):
+            return None
+        offered = interfaces.candidates(interfaces.local_interfaces(), self._plan.interface)
+        self._invite([one.ip for one in offered])
+        if not others:
+            return None
+        self._wait_for(lambda: self._routes, "answered", pause)
+        invitation.withdraw(self._drop_points)
+        self._ip = interfaces.shared(offered, {node: self._routes[node] for node in others}).ip
+        return self._ip
+
+    def send_to(self, gcs_port: int) -> None:
+        """Have the workers join. It may be called again, and tells them only of a change."""
+        if self._gcs_address != (address := f"{self._ip}:{gcs_port}"):
+            self._gcs_address = address
+            self._joined.clear()
+            for node in self._allocation.others:
+                self._order(node)
+
+    def wait_until_joined(self, pause: Callable[[float], None]) -> None:
+        if self._allocation.others:
+            self._wait_for(lambda: self._joined, "joined Ray", pause)
+            self._say(
+                f"Ray is up on {len(self._allocation.nodes)} nodes, with its head at {self._gcs_address}."
+            )
+        self._is_running = True
+
+    def turn(self, seconds: float = 0) -> None:
+        for key, _ in self._selector.select(seconds):
+            if isinstance(line := key.fileobj, Line):
+                self._read(line)
+            else:
+                self._accept()
+
+    def stop_workers(self) -> None:
+        """Return when their Ray has stopped, which needs the GCS. They store their logs meanwhile."""
+        self._is_running = False
+        invitation.withdraw(self._drop_points)
+        if self._listener:
+            # Whoever has yet to call is turned away, and ends.
+            self._selector.unregister(self._listener)
+            self._listener.close()
+        workers = [node for node in self._lines if node != self._allocation.here]
+        for node in workers:
+            self._lines[node].send(Leave())
+        self._turn_until(lambda: all(n in self._left or n not in self._lines for n in workers), _STOP_SECONDS)
+
+    def dismiss(self) -> None:
+        """Call it once the workspace is gone, since the standby leaves too."""
+        for line in (*self._lines.values(), *self._unnamed):
+            line.send(Leave())
+        self._turn_until(lambda: not self._lines, _DRAIN_SECONDS)
+        if self._lines:
+            self._say(
+                f"{_named(self._lines)} did not finish. Run `raykeeper clean` there to save any logs left."
+            )
+        for line in (*self._lines.values(), *self._unnamed):
+            line.close()
+        processes.terminate(processes.wait_for_exit(self.sruns, _SRUN_SECONDS), _SRUN_SECONDS)
+
+    @property
+    def _is_task(self) -> bool:
+        return self._allocation.role is Role.FIRST_TASK
+
+    def _invite(self, addresses: Sequence[str]) -> None:
+        self._listener = socket.create_server(("", 0), backlog=socket.SOMAXCONN)
+        self._listener.setblocking(False)
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        card = invitation.Invitation(
+            leader=self._allocation.here,
+            front=processes.observe(os.getppid()),
+            addresses=tuple(addresses),
+            port=self._listener.getsockname()[1],
+            secret=self._secret,
+            token=self._workspace.token_file.read_text(),
+            root=str(self._workspace.root),
+            ray=str(self._plan.ray),
+            ray_words=worker_words(self._plan.ray_options),
+            destination=self._plan.destination,
+            temp_parent=self._plan.temp_parent,
+            interface=self._plan.interface,
+        )
+        if self._is_task:
+            invitation.leave(card, self._drop_points)
+        else:
+            self._invitation = msgspec.json.encode(card)
+            self._launch(self._allocation.nodes)
+
+    def _launch(self, nodes: Sequence[str]) -> None:
+        if srun := processes.observe(steps.start_members(nodes, self._invitation)):
+            self.sruns.append(srun)
+            self._spare.append(srun)
+
+    def _wait_for(
+        self, done: Callable[[], Collection[str]], what: str, pause: Callable[[float], None]
+    ) -> None:
+        others, report_at = self._allocation.others, time.monotonic() + _PROGRESS_SECONDS
+        while missing := [node for node in others if node not in done()]:
+            pause(_POLL_SECONDS)
+            self.check()
+            if time.monotonic() >= self._deadline:
+                raise RaykeeperError(
+                    f"{_named(missing)} had not {what} after {self._plan.node_timeout:g} s, so the command "
+                    "was not run. Allow longer with --node-timeout, or have Slurm avoid them with --exclude."
+                )
+            if time.monotonic() >= report_at:
+                report_at += _PROGRESS_SECONDS
+                count = len(others) - len(missing)
+                self._say(f"{count} of {len(others)} workers have {what}. Waiting for {_named(missing)}.")
+
+    def check(self) -> None:
+        """While the cluster starts: raise if it can no longer become whole."""
+        self.turn()
+        for node, reason in self._failures.items():
+            if node != self._allocation.here:
+                raise RaykeeperError(f"The command was not run, because of {node}. {reason}")
+        if self._allocation.others and self.sruns and not any(map(processes.is_running, self.sruns)):
+            missing = [node for node in self._allocation.others if node not in self._joined]
+            raise RaykeeperError(
+                f"srun ended before {_named(missing)} had joined, so the command was not run. "
+                "Its reason is above. Each node needs this same Python environment, at the same path."
+            )
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while self._listener:
+                line = Line.accepted(self._listener.accept()[0], self._secret)
+                self._selector.register(line, selectors.EVENT_READ)
+                self._unnamed.append(line)
+                if len(self._unnamed) > _MOST_STRANGERS + len(self._allocation.nodes):
+                    self._unnamed[0].has_ended = True
+                    self._read(self._unnamed[0])
+
+    def _read(self, line: Line) -> None:
+        if line.fileno() < 0:
+            return
+        node = next((node for node, known in self._lines.items() if known is line), None)
+        for message in line.receive():
+            if isinstance(message, Hello) and node is None and message.node in self._allocation.nodes:
+                node = message.node
+                self._unnamed.remove(line)
+                self._lines[node], self._routes[node] = line, message.routes
+                self._order(node)
+            elif node:
+                self._hear(node, message)
+        if line.has_ended:
+            self._selector.unregister(line)
+            line.close()
+            if node:
+                del self._lines[node]
+                self._lose(node)
+            elif line in self._unnamed:
+                self._unnamed.remove(line)
+
+    def _hear(self, node: str, message: Message) -> None:
+        if isinstance(message, Joined) and message.gcs_address == self._gcs_address:
+            self._joined.add(node)
+            self._left.discard(node)
+        elif isinstance(message, Left):
+            self._left.add(node)
+        elif isinstance(message, Terminated):
+            self.last_call.ask()
+        elif isinstance(message, Failed):
+            self._failures[node] = message.reason
+            if self._is_running:
+                self._say(f"{node}: {message.reason}")
+
+    def _order(self, node: str) -> None:
+        ip = self._routes[node].get(self._ip)
+        if self._gcs_address and ip and node in self._lines and node != self._allocation.here:
+            self._lines[node].send(Join(self._gcs_address, ip, self.hosts))
+
+    def _lose(self, node: str) -> None:
+        self._failures.setdefault(node, "raykeeper's process there has ended.")
+        if not self._is_running or self.last_call.ask():
+            return
+        self._replacements[node] += 1
+        if self._is_task or self._replacements[node] > _MOST_REPLACEMENTS:
+            self._say(f"{node} has left the cluster. The command goes on without it.")
+        else:
+            self._say(f"raykeeper's process on {node} has ended. Asking Slurm for another.")
+            self._launch([node])
+
+    def _turn_until(self, is_done: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + self.last_call.within(seconds)
+        while not is_done() and time.monotonic() < deadline:
+            self.turn(_POLL_SECONDS)
+
+
+def _named(nodes: Collection[str]) -> str:
+    more = f" and {len(nodes) - _MOST_NAMED} more" if len(nodes) > _MOST_NAMED else ""
+    return ", ".join(list(nodes)[:_MOST_NAMED]) + more
