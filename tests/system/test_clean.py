@@ -1,0 +1,155 @@
+"""`clean --yes` on a machine of its own, beside things that it must not touch."""
+
+import json
+import signal
+
+from tests.doubles.sessions import SESSION, Session, tree
+from tests.testbed import rays
+from tests.testbed.machines import UID, USER
+from tests.testbed.supervised import SupervisedNode
+from tests.testbed.waiting import wait_until
+
+OTHER_UID = UID + 1
+AS_OTHER = ("setpriv", f"--reuid={OTHER_UID}", f"--regid={OTHER_UID}", "--clear-groups")
+IN_A_SIDECAR = ("unshare", "--pid", "--net", "--fork", "--mount-proc")
+ADDRESS_FILE = "/tmp/ray/ray_current_cluster"
+WAIT = "import signal; print('ready', flush=True); signal.pause()"
+
+
+def clean(machine, *options, status=0, through=(), **how):
+    done = machine.run(*through, "raykeeper", "clean", "--json", *options, check=False, **how)
+    assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
+    return json.loads(done.stdout)["items"]
+
+
+def actions(items):
+    return {(item["action"], item["kind"], item["result"]) for item in items if item["action"] != "keep"}
+
+
+def head_options(machine, port, temp_dir="/tmp/ray"):
+    return [*rays.head_options(machine), f"--port={port}", f"--temp-dir={temp_dir}"]
+
+
+def daemons(machine, temp_dir):
+    named = machine.processes(f"--log_dir={temp_dir}/")
+    return {process.pid for process in named if process.state != "Z"}
+
+
+def files(machine, folder):
+    return sorted(path.name for path in machine.path(folder).iterdir())
+
+
+def test_clean_takes_a_dead_cluster_from_among_live_ones(network):
+    box = network.add("box")
+    with (network.etc / "passwd").open("a") as passwd:
+        passwd.write(f"other:x:{OTHER_UID}:{OTHER_UID}::/tmp/other:/bin/sh\n")
+    theirs = ["ray", "start", *head_options(box, 6381, "/tmp/other/ray")]
+    starts = [
+        box.spawn("ray", "start", *head_options(box, 6379)),
+        box.spawn("ray", "start", *head_options(box, 6380, "/tmp/live"), env={"SLURM_JOB_ID": "7"}),
+        box.spawn(*AS_OTHER, *theirs, root=True, env={"HOME": "/tmp/other", "SLURM_JOB_ID": "8"}),
+    ]
+    assert [start.wait(120) for start in starts] == [0, 0, 0]
+    (dead,) = box.path("/tmp/ray").glob("session_2*")
+    logs = f"/tmp/ray/{dead.name}/logs"
+    box.path("/tmp/monitor.py").write_text(WAIT)
+    look_alikes = [
+        box.spawn("python", "/tmp/monitor.py", f"--logs-dir={logs}"),
+        box.spawn("bash", "-c", f'exec -a raylet python -I -S -c "{WAIT}" --log_dir={logs}'),
+        box.spawn("bash", "-c", "echo ready; exec -a ray::IDLE sleep infinity"),
+    ]
+    for process in look_alikes:
+        process.wait_for_output("ready")
+    live, others = daemons(box, "/tmp/live"), daemons(box, "/tmp/other/ray")
+    assert len(live) == len(others) == 2
+
+    # From a sidecar all three are invisible, and that is no proof.
+    everywhere = ["--yes", "--all", "--temp-dir=/tmp/live", f"--user={USER}"]
+    unseen = clean(box, *everywhere, through=IN_A_SIDECAR, root=True)
+    assert [item["action"] for item in unseen] == ["keep"] * 4
+
+    # A stopped process cannot notice that its cluster has died.
+    (orphan,) = box.processes(f"log_monitor.py --session-dir=/tmp/ray/{dead.name}")
+    box.kill(orphan.pid, signal.SIGSTOP)
+    for pid in daemons(box, "/tmp/ray") - {process.pid for process in look_alikes}:
+        box.kill(pid)
+    wait_until(lambda: not box.processes(f"--session-name={dead.name}"), what="the daemons to die")
+    planned = {("kill", "process"), ("remove", "address-file"), ("remove", "directory")}
+    assert actions(clean(box)) == {(*step, None) for step in planned}
+    assert box.path(ADDRESS_FILE).exists()
+    raylet_log = (dead / "logs/raylet.out").read_text()
+
+    assert actions(clean(box, "--yes")) == {(*step, "done") for step in planned}
+    assert files(box, "/tmp/ray") == []
+    assert orphan.pid not in {process.pid for process in box.processes()}
+    assert box.run("raykeeper", "logs", dead.name, "--file=raylet.out").stdout == raylet_log
+
+    # With no Slurm to ask, job 7 may still be running. Root has named nobody.
+    assert not actions(clean(box, "--yes", f"--cluster-address={box.ip}:6380", status=1))
+    assert not actions(clean(box, "--yes", f"--cluster-address={box.ip}:6381", status=1))
+    assert not actions(clean(box, "--yes", "--all", root=True))
+    assert (daemons(box, "/tmp/live"), daemons(box, "/tmp/other/ray")) == (live, others)
+
+    in_the_job = {"SLURM_JOB_ID": "7"}
+    assert ("stop", "cluster", "done") in actions(clean(box, "--yes", "--all", env=in_the_job))
+    assert (files(box, "/tmp/live"), daemons(box, "/tmp/live")) == ([], set())
+    assert daemons(box, "/tmp/other/ray") == others
+
+    clean(box, "--yes", "--all", "--user=other", "--slurm-job=8", root=True)
+    assert files(box, "/tmp/other/ray") == []
+    assert box.path("/tmp/other/.local/share/raykeeper").stat().st_uid == OTHER_UID
+    assert {process.pid for process in box.processes()} == {process.pid for process in look_alikes}
+
+
+def test_a_supervised_node_is_live_and_does_not_come_back_once_named(network):
+    box = network.add("box")
+    node = SupervisedNode(box, *rays.head_options(box))
+    wait_until(lambda: box.processes("ray start"), what="the node to be starting")
+    assert not actions(clean(box, "--yes"))
+    node.wait_for("up")
+    assert not actions(clean(box, "--yes", "--all", env={"RAYKEEPER_RUNTIME_DIR": "/tmp/elsewhere"}))
+
+    items = clean(box, "--yes", "--cluster-address=localhost:6379", f"--archive={node.archive}")
+
+    assert node.supervisor.wait() == 0
+    assert (box.processes(), files(box, "/tmp/ray")) == ([], [])
+    assert [saved["cluster"] for item in items for saved in item["archived"]] == ["c"]
+
+
+def test_private_directories_and_what_another_user_planted(network):
+    box = network.add("box")
+    archive = network.shared / "archive"
+    precious = Session(box.path("/tmp/precious")).start_node()
+    for temp_dir in ("/tmp/ray", "/tmp/rk-deadbeef/ray", "/tmp/rk-livelive/ray", "/tmp/rk-unmarked/ray"):
+        Session(box.path(temp_dir)).start_node()
+    box.run("sh", "-c", f"chown -R {USER} /tmp/precious /tmp/ray /tmp/rk-*; chmod -R 777 /tmp/ray", root=True)
+    mark = (
+        "import pathlib, sys; from raykeeper.host.owner import mark_as_ours\n"
+        f"mark_as_ours(pathlib.Path(sys.argv[1]), cluster='train', archive='{archive}')\n"
+    )
+    box.run("python", "-c", mark, "/tmp/rk-deadbeef")
+    box.spawn("python", "-c", mark + WAIT, "/tmp/rk-livelive").wait_for_output("ready")
+    planting = f"""
+        ln -s /tmp/precious/{SESSION} /tmp/ray/{SESSION}0
+        ln -s /tmp/precious /tmp/ray/{SESSION}/ray_spilled_objects
+        ln -s /tmp/precious/{SESSION}/logs/raylet.out {ADDRESS_FILE}
+        ln -s /tmp/precious /tmp/rk-pretends
+        ln -s /tmp/precious /tmp/scratch
+        echo theirs > /tmp/ray/{SESSION}/notes
+    """
+    box.run(*AS_OTHER, "sh", "-ec", planting, root=True)
+
+    items = clean(box, "--yes", f"--user={USER}", "--temp-dir=/tmp/scratch", root=True, status=1)
+
+    results = {item["path"]: item["result"] for item in items if item["action"] != "keep"}
+    assert results == {"/tmp/rk-deadbeef": "done", f"/tmp/ray/{SESSION}": "failed"}
+    assert files(box, f"/tmp/ray/{SESSION}") == ["notes"]
+    assert list(tree(precious.logs)) == ["raylet.out"]
+    assert {path.name for path in box.path("/tmp").glob("rk-*")} == {
+        "rk-livelive",
+        "rk-unmarked",
+        "rk-pretends",
+    }
+    assert (
+        "node_id" in box.run("raykeeper", "logs", "train", "--file=raylet.out", f"--archive={archive}").stdout
+    )
