@@ -24,6 +24,8 @@ BENCHMARKS = {
     "state": state.reading,
     "tasks": state.recording,
     "run": machines.run_overhead,
+    "doctor": machines.doctor,
+    "slurm": machines.slurm_ready,
     "loss": machines.power_loss,
     "recovery": supervisor.recovery,
     "lost": supervisor.lost_machine,

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from raykeeper.doctor.capacity import THREADS
 from raykeeper.doctor.knocking import LEAST_WAIT, Deadline
-from raykeeper.doctor.model import Check, one_for_each_id, unknown
+from raykeeper.doctor.model import Check, failure, one_for_each_id, unknown
 
 # Time for a look whose own wait ended at the deadline to say so.
 _GRACE = LEAST_WAIT + 0.2
@@ -40,9 +41,16 @@ def examine(areas: Sequence[Area], deadline: Deadline) -> list[Check]:
             # Its message could quote a secret.
             found[index] = _unknowns(area, f"raykeeper failed with {type(error).__name__}")
 
-    threads = [threading.Thread(target=look, args=pair, daemon=True) for pair in enumerate(areas)]
-    for thread in threads:
-        thread.start()
+    threads = []
+    for index, area in enumerate(areas):
+        thread = threading.Thread(target=look, args=(index, area), daemon=True)
+        try:
+            thread.start()
+            threads.append(thread)
+        except RuntimeError:
+            # A host that has run out of threads needs its doctor most.
+            found.append([failure(THREADS, "Doctor itself could not start a thread.")])
+            look(index, area)
     for thread in threads:
         thread.join(max(0, deadline.at + _GRACE - time.monotonic()))
     return one_for_each_id(check for checks in found for check in checks)
