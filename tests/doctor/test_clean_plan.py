@@ -112,6 +112,10 @@ def test_a_raylet_without_its_gcs_is_dead_on_a_head_and_may_be_waiting_on_a_work
             id="another user's, dead",
         ),
         pytest.param(host(member(11, "raylet", uid=OTHER)), id="another user's node in our session"),
+        pytest.param(
+            host(member(11, "raylet", temp_dir=Path("/moved"), uid=OTHER), member(12), sessions=()),
+            id="a live session that has two paths",
+        ),
         pytest.param(host(*head(is_proven=False)), id="known by name only"),
         pytest.param(host(*head(), ancestors=frozenset([process(12)])), id="we run inside it"),
         pytest.param(host(*head(is_anchored=True)), id="supervised, with its records elsewhere"),

@@ -71,12 +71,14 @@ def command(
     from raykeeper.doctor.leftovers.survey import survey
 
     request = _request(cluster_address, stop_all, slurm_job)
-    caller = os.geteuid()
-    if user is None and slurm_job and caller == 0:
+    if user is None and slurm_job and os.geteuid() == 0:
         user = users.user_of_job(slurm_job)
-    if user is not None:
-        users.become(users.find_user(user))
-    saver = Saver(archive, cluster and check_cluster_name(cluster), trust_urls=caller == os.geteuid())
+    account = None if user is None else users.find_user(user)
+    is_own = account is None or account.pw_uid == os.geteuid()
+    # While the keys to --archive are still in the environment.
+    saver = Saver(archive, cluster and check_cluster_name(cluster), trust_urls=is_own)
+    if account:
+        users.become(account)
 
     found = survey(temp_dirs, supervised=_supervised_nodes())
     if cluster_address:
@@ -89,7 +91,8 @@ def command(
         say(one_line(problem))
 
     # Once its processes have ended, nothing else leads to a temp dir in an unusual place.
-    known = {*temp_dirs, *(session.path.parent for one in found.directories for session in one.sessions)}
+    seen = [one.place for one in found.directories] + [one.place for one in found.address_files]
+    known = {*temp_dirs, *(place.path.parent for place in seen)}
     cleaner = Cleaner(request, lambda: survey(known, supervised=_supervised_nodes()), saver, _stop_supervised)
     outcomes = list(cleaner.carry_out(plan)) if yes else []
     if as_json:
@@ -98,7 +101,7 @@ def command(
     refused = _refusals(plan, request)
     for step in refused:
         say(one_line(f"{cluster_address} is not stopped. {step.reason}"))
-    if refused or any(outcome.result is Result.FAILED for outcome in outcomes):
+    if refused or found.problems or any(outcome.result is Result.FAILED for outcome in outcomes):
         raise click.exceptions.Exit(1)
 
 
@@ -205,7 +208,7 @@ def _tell(planned: int, outcomes: Sequence[Outcome]) -> None:
             step = outcome.step
             say(one_line(f"Did not {step.action.value} {name_of(step.target)}. {outcome.detail}"))
     if not planned:
-        say("Nothing to clean.")
+        say("Found nothing to clean.")
     elif not outcomes:
         say(f"Nothing was changed. Add --yes to clean {counted(planned, 'item')}.")
     else:

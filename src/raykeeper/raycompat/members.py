@@ -19,6 +19,10 @@ _SCRIPT = re.compile(
 _IN_LOGS = re.compile(rf"(/(?:.*/)?{SESSION_NAME.pattern})/{LOGS}/.+", re.DOTALL)
 
 
+def is_daemon_program(executable: str) -> bool:
+    return executable.endswith((f"/ray/gcs/{GCS_PROGRAM}", f"/ray/raylet/{RAYLET_PROGRAM}"))
+
+
 def looks_like_ray(arguments: Sequence[str]) -> bool:
     """Whether it is called as Ray's Python processes are. That alone proves nothing."""
     return any(word.startswith(_TITLES) for word in arguments[:1]) or (
@@ -47,8 +51,12 @@ def is_head_raylet(arguments: Sequence[str]) -> bool:
 def is_ray_start(arguments: Sequence[str]) -> bool:
     for at, word in enumerate(arguments[:4]):
         if os.path.basename(word) == "ray" or word == "ray.scripts.scripts":
-            return not {"start", "symmetric-run"}.isdisjoint(arguments[at + 1 : at + 4])
+            return "start" in arguments[at + 1 : at + 4]
     return False
+
+
+def stays_after_start(arguments: Sequence[str]) -> bool:
+    return "--block" in arguments
 
 
 def temp_dir_of_start(arguments: Sequence[str], environ: Mapping[str, str]) -> Path:

@@ -1,8 +1,9 @@
-"""Carries a plan out. Whatever is to be removed is judged again after the processes have ended."""
+"""Carries a plan out. Whatever is to be killed or removed is judged again first."""
 
 from __future__ import annotations
 
 import enum
+import os
 import signal
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from raykeeper.doctor.leftovers import places, removal, usage
 from raykeeper.doctor.leftovers.plan import Action, Request, Step, decide
 from raykeeper.doctor.leftovers.records import AddressFile, Directory, LiveCluster, Orphan, Survey
 from raykeeper.doctor.leftovers.saving import Saved, Saver
+from raykeeper.doctor.leftovers.sightings import Place
 from raykeeper.errors import RaykeeperError
 from raykeeper.host import processes
 from raykeeper.host.processes import Process
@@ -20,7 +22,7 @@ from raykeeper.raycompat.lifecycle import stop_gracefully
 
 _RUN_SECONDS = 30  # For `raykeeper run` to end its command and store the logs.
 _KILL_SECONDS = 5
-_MOST_ROUNDS = 3
+_MOST_ROUNDS = 5
 _CHANGED = "It has changed since the plan was made."
 
 
@@ -51,14 +53,14 @@ class Cleaner:
         for step in steps:
             if isinstance(step.target, LiveCluster):
                 yield self._stop(step, step.target)
-        orphans = {step.target.process: step for step in steps if isinstance(step.target, Orphan)}
-        survivors = _kill(orphans)
-        for process, step in orphans.items():
-            yield _ended(step, [process] if process in survivors else [])
+        again, killed = self._kill_orphans(steps) if steps else ([], set())
+        for step in steps:
+            if isinstance(step.target, Orphan):
+                alive = processes.wait_for_exit([step.target.process], 0)
+                is_spared = alive and step.target.process not in killed
+                yield Outcome(step, Result.SKIPPED, _CHANGED) if is_spared else _ended(step, alive)
         second_look = {
-            step.target.place.path: step
-            for step in (self._look_again(steps) if steps else ())
-            if isinstance(step.target, AddressFile | Directory)
+            step.target.place.path: step for step in again if isinstance(step.target, AddressFile | Directory)
         }
         for step in steps:
             if isinstance(step.target, AddressFile | Directory):
@@ -76,30 +78,31 @@ class Cleaner:
         stop_gracefully(cluster.processes)
         return _ended(step, _kill(cluster.processes))
 
-    def _look_again(self, steps: Sequence[Step]) -> list[Step]:
+    def _kill_orphans(self, steps: Sequence[Step]) -> tuple[list[Step], set[Process]]:
+        """Only on a second look, since the first may have missed a raylet that was just being born.
+
+        Give the plan for the host as it is afterwards, and the processes that were signalled.
+        """
         ended = [step.target for step in steps if isinstance(step.target, LiveCluster | Orphan)]
         sessions = {target.session for target in ended}
         stopped = frozenset(target.address for target in ended if isinstance(target, LiveCluster))
         # It names no cluster: one that has come up since is not the one that was meant.
         request = replace(self.request, addresses=frozenset(), stop_all=False, just_stopped=stopped)
+        killed: set[Process] = set()
+        # A cluster forks until its last moment.
         for _ in range(_MOST_ROUNDS):
             again = decide(self.look(), request)
-            # A cluster forks until its last moment.
-            late = [
-                step.target.process
-                for step in again
-                if step.action is Action.KILL and isinstance(step.target, Orphan)
-                if step.target.session in sessions
-            ]
-            if not late:
+            orphans = [step.target for step in again if step.action is Action.KILL]
+            doomed = {one.process for one in orphans if isinstance(one, Orphan) and one.session in sessions}
+            if doomed <= killed:
                 break
-            _kill(late)
-        return again
+            _kill(doomed)
+            killed |= doomed
+        return again, killed
 
     def _remove(self, step: Step, target: AddressFile | Directory, again: Step | None) -> Outcome:
         if again is None or not isinstance(again.target, AddressFile | Directory):
-            is_gone = not target.place.path.exists()
-            return Outcome(step, Result.DONE) if is_gone else Outcome(step, Result.SKIPPED, _CHANGED)
+            return _overtaken(step, target.place)
         if again.action is not Action.REMOVE:
             return Outcome(step, Result.SKIPPED, again.reason)
         if again.target.place != target.place:
@@ -108,10 +111,8 @@ class Cleaner:
             if isinstance(again.target, Directory):
                 return self._remove_directory(step, again.target)
             removal.remove_file(target.place)
-        except FileNotFoundError:
-            pass  # Another `clean` was quicker.
-        except places.ReplacedError:
-            return Outcome(step, Result.SKIPPED, _CHANGED)
+        except (FileNotFoundError, places.ReplacedError):
+            return _overtaken(step, target.place)
         except OSError as error:
             where = error.filename if str(error.filename).startswith("/") else target.place.path
             return Outcome(
@@ -142,6 +143,13 @@ class Cleaner:
         if directory.owner is None:
             removal.remove_links_into(directory.place)
         return Outcome(step, Result.DONE, saved=tuple(filter(None, saved)))
+
+
+def _overtaken(step: Step, place: Place) -> Outcome:
+    """Its owner, or another `clean`, may have been quicker."""
+    return (
+        Outcome(step, Result.SKIPPED, _CHANGED) if os.path.lexists(place.path) else Outcome(step, Result.DONE)
+    )
 
 
 def _kill(doomed: Collection[Process]) -> list[Process]:

@@ -8,7 +8,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 from raykeeper.doctor.leftovers.sightings import Member, Starter, Supervised
@@ -19,6 +19,7 @@ from raykeeper.raycompat.layout import SESSION_NAME
 from raykeeper.raycompat.running import parse_daemon
 
 _DAEMONS = (ray.GCS_PROGRAM, ray.RAYLET_PROGRAM)
+_LIKELY = ("ray", "python", *_DAEMONS)
 _JOB_CGROUP = re.compile(r"slurm.*?/job_(\d+)(?:/|$)", re.MULTILINE)
 
 
@@ -27,7 +28,7 @@ class _Entry:
     process: Process
     uid: int
     arguments: tuple[str, ...]
-    program: str  # Empty if we may not look.
+    executable: str  # Empty if we may not look.
     files: tuple[str, ...]  # Open ones, and the working directory.
     written: tuple[str, ...]
 
@@ -46,7 +47,7 @@ class Census:
             for entry in self._entries.values():
                 if node.session and entry.process in node.processes:
                     found.setdefault(entry.process.pid, _member(entry, real_path(node.session)))
-        for daemon in [member for member in found.values() if member.daemon and member.is_proven]:
+        for daemon in [member for member in found.values() if member.daemon]:
             parent = self._parent_of(self._entries[daemon.process.pid])
             if parent and _is_ray_start(parent):
                 found[parent.process.pid] = _member(parent, daemon.session)
@@ -66,7 +67,8 @@ class Census:
                 is_supervisor=entry.process in idle,
             )
             for pid, entry in self._entries.items()
-            if entry.process in idle or (_is_ray_start(entry) and not (pid in with_raylet and _stays(entry)))
+            if entry.process in idle or _is_ray_start(entry)
+            if not (pid in with_raylet and ray.stays_after_start(entry.arguments))
         ]
 
     def locate(self, node: Supervised) -> Supervised:
@@ -74,6 +76,16 @@ class Census:
         jobs = (slurm_job_of(process.pid) for process in filter(None, (node.supervisor, *node.processes)))
         session = node.session and real_path(node.session)
         return replace(node, session=session, slurm_job=next(filter(None, jobs), ""))
+
+    def front_of(self, owner: Process) -> Process | None:
+        """`raykeeper run` forks a keeper that blocks signals. They are for the process that forked it."""
+        entry = self._entries.get(owner.pid)
+        if entry is None or entry.process != owner:
+            return None
+        words = [os.path.basename(word) for word in entry.arguments[:5]]
+        parent = self._parent_of(entry)
+        is_fork = parent is not None and (parent.uid, parent.arguments) == (entry.uid, entry.arguments)
+        return parent.process if parent and is_fork and ("raykeeper", "run") in pairwise(words) else None
 
     def holders_of(self, directory: Path) -> tuple[Process, ...]:
         prefix = f"{directory}/"
@@ -124,27 +136,24 @@ def real_path(path: Path) -> Path:
 
 
 def _identify(entry: _Entry) -> Member | None:
-    pid, arguments = entry.process.pid, entry.arguments
-    daemon = parse_daemon(pid, arguments)
-    if (
-        daemon
-        and entry.program in (daemon.program, "")
-        and SESSION_NAME.fullmatch(daemon.log_dir.parent.name)
-    ):
-        session = daemon.log_dir.parent
-        return Member(
-            entry.process,
-            entry.uid,
-            # Another user's path may lead anywhere, such as into a file system that hangs.
-            real_path(session) if entry.uid == os.geteuid() else session,
-            daemon.program,
-            ray.gcs_address_of(arguments),
-            ray.is_head_raylet(arguments),
-            slurm_job_of(pid),
-            is_proven=bool(entry.program),
-        )
-    logged_to = ray.session_logged_to(entry.written) if ray.looks_like_ray(arguments) else None
-    return _member(entry, logged_to) if logged_to else None
+    logged_to = ray.session_logged_to(entry.written)
+    daemon = parse_daemon(entry.process.pid, entry.arguments)
+    is_proven = ray.is_daemon_program(entry.executable)
+    if daemon and (is_proven or not entry.executable) and SESSION_NAME.fullmatch(daemon.log_dir.parent.name):
+        named, program = daemon.log_dir.parent, daemon.program
+        # Another user's path may lead anywhere, such as into a file system that hangs.
+        session = logged_to or (real_path(named) if entry.uid == os.geteuid() else named)
+    elif logged_to and entry.process.name in _DAEMONS:
+        session, program = logged_to, entry.process.name  # Under an emulator, for one.
+    else:
+        return _member(entry, logged_to) if logged_to and ray.looks_like_ray(entry.arguments) else None
+    return replace(
+        _member(entry, session),
+        daemon=program,
+        address=ray.gcs_address_of(entry.arguments),
+        is_head=ray.is_head_raylet(entry.arguments),
+        is_proven=is_proven,
+    )
 
 
 def _member(entry: _Entry, session: Path) -> Member:
@@ -153,10 +162,6 @@ def _member(entry: _Entry, session: Path) -> Member:
 
 def _is_ray_start(entry: _Entry) -> bool:
     return ray.is_ray_start(entry.arguments)
-
-
-def _stays(entry: _Entry) -> bool:
-    return "--block" in entry.arguments or "symmetric-run" in entry.arguments
 
 
 def _temp_dir_of(entry: _Entry) -> Path:
@@ -173,16 +178,18 @@ def _examine(process: Process) -> _Entry | None:
         return None
     if len(fields.get(b"NSpid", ())) > 1 or b"Uid" not in fields:
         return None
-    uid, program = int(fields[b"Uid"][0]), ""
+    uid, executable = int(fields[b"Uid"][0]), ""
     with contextlib.suppress(OSError):
-        program = os.path.basename(os.readlink(f"{folder}/exe")).removesuffix(" (deleted)")
+        executable = os.readlink(f"{folder}/exe").removesuffix(" (deleted)")
     # Reading a command line can block on a process that is stuck, so only likely ones are read.
-    is_likely = program.lower().startswith("python") or process.name.startswith(("ray", "python", *_DAEMONS))
+    is_likely = any(name.startswith(_LIKELY) for name in (process.name, os.path.basename(executable)))
     arguments = tuple(arguments_of(process.pid)) if is_likely else ()
-    files, written = _open_files(folder) if program and process.pid != os.getpid() else ((), ())
+    files, written = _open_files(folder) if executable and process.pid != os.getpid() else ((), ())
     # All of that must be about one life of the pid.
     return (
-        _Entry(process, uid, arguments, program, files, written) if observe(process.pid) == process else None
+        _Entry(process, uid, arguments, executable, files, written)
+        if observe(process.pid) == process
+        else None
     )
 
 

@@ -30,10 +30,10 @@ class Saver:
     """
 
     def __init__(self, archive: str | None, cluster: str | None, *, trust_urls: bool = True) -> None:
-        self._archive = open_store(archive).location if archive else None
+        self._archive = open_store(archive) if archive else None
         self._cluster = cluster
         self._trust_urls = trust_urls
-        self._stores: dict[str | None, Store | StoreError] = {}
+        self._tried: dict[str, StoreError | None] = {}
 
     def save(self, session: Path, directory: Directory) -> Saved | None:
         """None if there is nothing to save. Raises unless all of it is in the archive."""
@@ -42,15 +42,13 @@ class Saver:
         owner = directory.owner
         recorded = owner.archive if owner and (self._trust_urls or os.path.isabs(owner.archive)) else ""
         try:
-            store = self._writable(recorded or self._archive)
-        except StoreError:
+            store = self._usable(
+                open_store(recorded) if recorded else self._archive or open_store(), directory
+            )
+        except RaykeeperError:
             if not (recorded and self._archive):
                 raise
-            store = self._writable(self._archive)
-        if not store.is_remote and Path(os.path.realpath(store.location)).is_relative_to(
-            directory.place.path
-        ):
-            raise RaykeeperError(f"The archive {store.location} is inside it. Name another with --archive.")
+            store = self._usable(self._archive, directory)
         named = owner.cluster if owner and is_valid_name(owner.cluster) else None
         cluster = named or _cluster_with(session.name, store) or self._cluster or "default"
         if is_pruned(store, RunKey(cluster, session.name)):
@@ -62,17 +60,21 @@ class Saver:
                 raise RaykeeperError(f"{gap.path} was left out. {gap.detail}")
         return Saved(store.location, cluster, done.run)
 
-    def _writable(self, location: str | None) -> Store:
-        """Each archive is tried once, since one that is down is slow to say so."""
-        if location not in self._stores:
-            self._stores[location] = store = open_store(location)
+    def _usable(self, store: Store, directory: Directory) -> Store:
+        if not store.is_remote and Path(os.path.realpath(store.location)).is_relative_to(
+            directory.place.path
+        ):
+            raise RaykeeperError(f"The archive {store.location} is inside it. Name another with --archive.")
+        # Each archive is tried once, since one that is down is slow to say so.
+        if store.location not in self._tried:
+            self._tried[store.location] = None
             try:
                 check_writable(store)
             except StoreError as error:
-                self._stores[location] = error
-        if isinstance(known := self._stores[location], StoreError):
-            raise known
-        return known
+                self._tried[store.location] = error
+        if failure := self._tried[store.location]:
+            raise failure
+        return store
 
 
 def _holds_no_data(path: Path) -> bool:

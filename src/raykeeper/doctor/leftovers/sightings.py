@@ -77,6 +77,7 @@ class PrivateDir:
     fate: Fate = Fate.OUT_OF_SIGHT
     on_shared_disk: bool = False
     holders: tuple[Process, ...] = ()
+    front: Process | None = None  # What takes the owner's signals, if that is another process.
     trouble: str = ""  # Why not all of it could be examined.
 
 

@@ -119,6 +119,7 @@ class _Search:
                     fate_of(owner) if owner else Fate.OUT_OF_SIGHT,
                     places.is_on_shared_disk(folder),
                     self._census.holders_of(path),
+                    self._census.front_of(owner.process) if owner else None,
                 )
             known = len(self.problems)
             with self._noting_trouble(temp_dir_in(path)):

@@ -8,6 +8,12 @@ import pwd
 from raykeeper.doctor.leftovers.census import Census
 from raykeeper.errors import RaykeeperError, UsageError
 
+# The rest of root's environment may hold keys, and the user can read that of any child of ours.
+_HARMLESS = (
+    *("PATH", "LD_LIBRARY_PATH", "TZ", "TMPDIR", "RAY_TMPDIR", "RAYKEEPER_RUNTIME_DIR"),
+    *("SLURM_CONF", "SLURM_CONF_SERVER"),
+)
+
 
 def find_user(name: str) -> pwd.struct_passwd:
     try:
@@ -35,5 +41,6 @@ def become(user: pwd.struct_passwd) -> None:
     os.initgroups(user.pw_name, user.pw_gid)
     os.setgid(user.pw_gid)
     os.setuid(user.pw_uid)
-    os.environ.update(HOME=user.pw_dir, USER=user.pw_name, LOGNAME=user.pw_name)
-    os.environ.pop("XDG_DATA_HOME", None)
+    kept = {name: os.environ[name] for name in _HARMLESS if name in os.environ}
+    os.environ.clear()
+    os.environ.update(kept, HOME=user.pw_dir, USER=user.pw_name, LOGNAME=user.pw_name)

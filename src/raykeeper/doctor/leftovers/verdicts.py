@@ -57,11 +57,12 @@ def judge(seen: Sightings) -> Survey:
 
 
 def _why_dead(session: Path, members: Sequence[Member], seen: Sightings) -> str | None:
-    daemons = [member for member in members if member.daemon]
+    # By name, since a directory that was moved or mounted elsewhere has more than one path.
+    daemons = [member for member in seen.members if member.daemon and member.session.name == session.name]
     private = _private_dir_of(session, seen)
     if private and private.fate is Fate.RUNNING:
         return None
-    if private and private.fate is Fate.ENDED and all(daemon.is_proven for daemon in daemons):
+    if private and private.fate is Fate.ENDED and all(member.is_proven for member in members):
         return "The `raykeeper run` that it belonged to has ended."
     if any(node.supervisor and node.session == session for node in seen.supervised):
         return None
@@ -95,7 +96,9 @@ def _clusters_in(session: Path, members: Sequence[Member], seen: Sightings) -> l
     for member in members:
         groups[member.uid, _job_of(member, members)].append(member)
     private = _private_dir_of(session, seen)
-    run_by = private.owner.process if private and private.owner and private.fate is Fate.RUNNING else None
+    run_by = None
+    if private and private.owner and private.fate is Fate.RUNNING:
+        run_by = private.front or private.owner.process
     has_run = any(member.daemon == RAYLET_PROGRAM for member in members) or all(
         found.has_run or seen.now - found.modified > QUIET_MEANS_ENDED
         for found in seen.sessions

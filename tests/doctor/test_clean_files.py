@@ -1,0 +1,202 @@
+"""Examining, archiving and removing real files, all of them in the test's own directory."""
+
+import os
+import socket
+import subprocess
+from dataclasses import replace
+
+import msgspec
+import pytest
+
+from raykeeper.archive.location import ensure_archive
+from raykeeper.cli.clean import command
+from raykeeper.collect.importing import import_log_dir
+from raykeeper.doctor.leftovers import places, removal, usage
+from raykeeper.doctor.leftovers.acting import Cleaner, Result
+from raykeeper.doctor.leftovers.addresses import ask_each
+from raykeeper.doctor.leftovers.plan import Request, decide
+from raykeeper.doctor.leftovers.records import Directory, Orphan, State, Survey
+from raykeeper.doctor.leftovers.saving import Saver
+from raykeeper.doctor.leftovers.sightings import Answer
+from raykeeper.errors import UsageError
+from raykeeper.host.owner import OWNER_FILE, Fate, fate_of, mark_as_ours, read_owner
+from raykeeper.host.processes import observe
+from tests.doubles.sessions import SESSION, Session, tree
+
+
+def place(path):
+    with places.opened(path.parent) as parent:
+        return places.place_of(path, parent)
+
+
+def owner_of(path):
+    with places.opened(path) as folder:
+        return read_owner(folder)
+
+
+def abandoned(session, **facts):
+    found = place(session.logs.parent)
+    return Directory(found, State.ABANDONED, "It has ended.", (found,), **facts)
+
+
+def clean(directory, saver, *, later=None):
+    """`later` is what a second look finds."""
+    plan = decide(Survey(os.geteuid(), directories=(directory,)), Request())
+    again = Survey(os.geteuid(), directories=(later or directory,))
+    (outcome,) = Cleaner(Request(), lambda: again, saver, pytest.fail).carry_out(plan)
+    return outcome
+
+
+def test_an_owner_is_proven_gone_only_from_its_own_pid_namespace(tmp_path):
+    mark_as_ours(tmp_path, cluster="train", archive="/archive")
+    owner = owner_of(tmp_path)
+    boot = owner.pid_space.partition("/")[0]
+    earlier_life = replace(owner.process, started=1)
+
+    def fate(**changes):
+        return fate_of(msgspec.structs.replace(owner, **changes))
+
+    assert (owner.cluster, owner.archive, fate()) == ("train", "/archive", Fate.RUNNING)
+    assert fate(process=earlier_life) is Fate.ENDED
+    assert fate(pid_space="earlier/1/1") is Fate.REBOOTED
+    assert fate(pid_space="earlier/1/1", host="elsewhere") is Fate.OUT_OF_SIGHT
+    assert fate(pid_space=f"{boot}/1/1", process=earlier_life) is Fate.OUT_OF_SIGHT
+
+
+def test_an_owner_record_that_is_damaged_or_that_others_could_write_proves_nothing(tmp_path):
+    mark_as_ours(tmp_path)
+    tmp_path.chmod(0o777)
+    assert owner_of(tmp_path) is None
+    tmp_path.chmod(0o700)
+    (tmp_path / OWNER_FILE).write_text("{")
+    assert owner_of(tmp_path) is None
+
+
+def test_the_kernel_tells_whether_a_session_is_held(session, monkeypatch):
+    root = session.start_node().logs.parent
+    (root / "sockets").mkdir()
+    monkeypatch.chdir(root)  # A socket's path must be short.
+    with places.opened(root) as folder:
+        with socket.socket(socket.AF_UNIX) as raylet:
+            raylet.bind("sockets/raylet")
+            assert usage.is_held(folder)
+        with (session.logs / "raylet.out").open("a"):
+            assert usage.is_held(folder)
+        with (session.logs / "raylet.out").open():
+            assert not usage.is_held(folder)
+
+
+def test_addresses_that_answer_and_that_do_not():
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        up, down = (f"127.0.0.1:{one.getsockname()[1]}" for one in (server, closed))
+        answers = ask_each([up, down, "", "host:99999"], patience=30)
+    assert list(answers.values()) == [Answer.ACCEPTED, Answer.REFUSED, Answer.MALFORMED, Answer.MALFORMED]
+
+
+def test_logs_are_archived_and_links_are_removed_without_being_followed(session, store, find, tmp_path):
+    precious = Session(tmp_path / "precious").start_node()
+    root = session.start_node().logs.parent
+    (root / "ray_spilled_objects").symlink_to(precious.logs)
+    (session.logs / "planted.log").symlink_to(precious.logs / "raylet.out")
+    (root / "runtime_resources/env").mkdir(parents=True)
+    (root / "runtime_resources").chmod(0o500)
+    (session.temp_dir / "session_latest").symlink_to(root)
+
+    outcome = clean(abandoned(session), Saver(store.location, None))
+
+    assert outcome.result is Result.DONE
+    assert list(session.temp_dir.iterdir()) == []
+    assert list(tree(precious.logs)) == ["raylet.out"]
+    assert [(saved.cluster, saved.run) for saved in outcome.saved] == [("default", SESSION)]
+    assert find(SESSION)
+
+
+def test_a_directory_swapped_for_a_link_after_the_survey_is_not_entered(session, tmp_path):
+    precious = Session(tmp_path / "precious").start_node()
+    examined = place(session.logs.parent)
+    session.temp_dir.rename(tmp_path / "moved")
+    session.temp_dir.symlink_to(precious.temp_dir)
+    with pytest.raises(NotADirectoryError):
+        removal.remove_directory(examined)
+    session.temp_dir.unlink()
+    precious.temp_dir.rename(session.temp_dir)
+    with pytest.raises(places.ReplacedError):
+        removal.remove_directory(examined)
+    assert list(tree(session.logs)) == ["raylet.out"]
+
+
+def test_an_address_file_written_after_the_survey_stays(tmp_path):
+    file = tmp_path / "ray_current_cluster"
+    file.write_text("10.0.0.1:6379")
+    examined = place(file)
+    (tmp_path / "new").write_text("10.0.0.2:6379")
+    (tmp_path / "new").replace(file)
+    with pytest.raises(places.ReplacedError):
+        removal.remove_file(examined)
+    assert file.exists()
+
+
+def test_without_an_archive_the_logs_stay_and_spilled_objects_go(session, tmp_path):
+    root = session.start_node().logs.parent
+    (root / "ray_spilled_objects_a1").mkdir()
+    (root / "ray_spilled_objects_a1/object").write_text("big")
+    (tmp_path / "file").touch()
+    for archive in (tmp_path / "file/archive", root / "archive"):
+        outcome = clean(abandoned(session), Saver(str(archive), None))
+        assert outcome.result is Result.FAILED
+        assert list(tree(root)) == ["logs/raylet.out"]
+
+
+def test_a_session_that_comes_into_use_after_the_plan_stays(session, store):
+    directory = abandoned(session.start_node())
+    taken_up = Directory(directory.place, State.IN_USE, "A live cluster uses it.")
+    assert clean(directory, Saver(store.location, None), later=taken_up).result is Result.SKIPPED
+    with (session.logs / "raylet.out").open("a"):
+        assert clean(directory, Saver(store.location, None)).result is Result.SKIPPED
+    assert list(tree(session.logs)) == ["raylet.out"]
+
+
+def test_a_process_is_killed_only_if_it_is_the_same_and_still_an_orphan(session, store):
+    def kill(process, *, still_an_orphan=True):
+        found = Survey(
+            os.geteuid(), orphans=(Orphan(process, os.geteuid(), "", session.logs.parent, "Dead."),)
+        )
+        again = found if still_an_orphan else Survey(os.geteuid())
+        cleaner = Cleaner(Request(), lambda: again, Saver(store.location, None), pytest.fail)
+        return [outcome.result for outcome in cleaner.carry_out(decide(found, Request()))]
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as child:
+        process = observe(child.pid)
+        assert kill(replace(process, started=1)) == [Result.DONE]
+        assert kill(process, still_an_orphan=False) == [Result.SKIPPED]
+        child.stdin.write(b"!")
+        assert child.stdout.read(1) == b"!"
+        assert kill(process) == [Result.DONE]
+        assert child.wait() == -9
+
+
+def test_logs_join_the_cluster_that_already_has_their_run(session, store):
+    ensure_archive(store)
+    import_log_dir(store, "training", session.start_node().logs)
+    assert clean(abandoned(session), Saver(store.location, "other")).saved[0].cluster == "training"
+
+
+def test_logs_go_where_their_run_put_them_but_never_to_its_url_with_borrowed_keys(session, store, tmp_path):
+    def saved_with(recorded):
+        mark_as_ours(tmp_path, cluster="train", archive=recorded)
+        directory = abandoned(session.start_node(), owner=owner_of(tmp_path))
+        saved = Saver(store.location, None, trust_urls=False).save(directory.place.path, directory)
+        return saved.archive, saved.cluster
+
+    assert saved_with(str(tmp_path / "own")) == (str(tmp_path / "own"), "train")
+    assert saved_with(f"file://{tmp_path}/url") == (store.location, "train")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["--slurm-job="], ["--cluster-address=6379"], ["--all", "--cluster-address=127.0.0.1:1"], ["--user="]],
+)
+def test_wrong_usage_is_refused_before_any_survey(arguments):
+    with pytest.raises(UsageError):
+        command.main(arguments, standalone_mode=False)
