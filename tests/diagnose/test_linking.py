@@ -170,3 +170,28 @@ def test_what_a_healthy_job_prints_is_not_evidence():
 )
 def test_only_an_end_that_was_asked_for_is_intended(message, intended):
     assert failures.is_intended(message) == intended
+
+
+def test_a_node_that_the_supervisor_killed_is_not_blamed_for_it():
+    def ended_for(kind):
+        entry = Said("...", Quote("events", 1, "..."), 100, kind, "node")
+        return causes(nodes=[node(ONE, Exit(100.1, 5, RAYLET, KILL), journal=[entry])])
+
+    assert ended_for("head-replaced") == ["gcs-unreachable"]
+    assert ended_for("marked-dead") == ["heartbeat-lag"]
+    assert ended_for("obituary") == ["raylet-died"]
+
+
+def test_asked_about_one_node_it_tells_of_that_one():
+    evidence = Evidence("run", nodes=[lost(ONE, 100), lost(TWO, 200)])
+    (found,) = diagnose(evidence, lambda found: found.node == TWO)
+    assert (TWO[:12] in found.summary, found.count) == (True, 1)
+
+
+def test_slurms_end_explains_the_kills_that_followed_and_not_an_earlier_crash():
+    facts = {"slurm_job": "7", "slurm_end": "time-limit", "slurm_end_time": "500"}
+    workers = [worker(-signal.SIGSEGV, 100), worker(KILL, 501, id="e5" * 28)]
+    assert causes(workers=workers, nodes=[lost(TWO, 502)], facts=facts) == [
+        "slurm-time-limit",
+        "native-crash",
+    ]

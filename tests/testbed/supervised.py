@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import signal
+from pathlib import Path
 
 from tests.doubles.sessions import tree
 from tests.testbed.machines import Machine
@@ -72,5 +73,12 @@ class SupervisedNode:
         for session in self.machine.path("/tmp/ray").glob("session_2*"):
             target = f"/tmp/exported/{session.name}"
             self.machine.run("raykeeper", "export", session.name, target, f"--archive={self.archive}")
-            copies = [tree(logs) for logs in self.machine.path(target).glob("*/*/logs")]
-            assert tree(session / "logs") in copies, f"{session.name} of {self.machine.name} differs"
+            copies = [_without_exports(logs) for logs in self.machine.path(target).glob("*/*/logs")]
+            assert _without_exports(session / "logs") in copies, (
+                f"{session.name} of {self.machine.name} differs"
+            )
+
+
+def _without_exports(logs: Path) -> dict[str, bytes]:
+    """Ray's export files are archived as masked records instead."""
+    return {name: data for name, data in tree(logs).items() if not name.startswith("export_events/")}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from raykeeper.diagnose.evidence import Evidence, JobEvidence, TaskFailure
@@ -40,7 +40,8 @@ _MOMENTS = 5.0
 _MOST_CASUALTIES = 6
 
 
-def diagnose(evidence: Evidence) -> list[Finding]:
+def diagnose(evidence: Evidence, wanted: Callable[[Finding], bool] = lambda _: True) -> list[Finding]:
+    """`wanted` chooses before like findings are joined, so that one node is not told another's story."""
     nodes = _under_the_head(evidence, [found for node in evidence.nodes if (found := explain_node(node))])
     kills = [explain_memory_kill(node, said) for node, said in evidence.memory_kills]
     deaths: list[Finding] = []
@@ -66,8 +67,10 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     for job in evidence.jobs:
         _add_job(findings, job)
     kept = [_settle(found, evidence.jobs) for found in findings if _matters(found, evidence)]
-    ranked = sorted(_grouped(kept), key=lambda found: (_OUTCOMES[found.outcome], found.time or math.inf))
-    return under_slurms_end(evidence, ranked)
+    ranked = sorted(
+        _grouped(filter(wanted, kept)), key=lambda found: (_OUTCOMES[found.outcome], found.time or math.inf)
+    )
+    return under_slurms_end(evidence, ranked, wanted)
 
 
 def _absorb(root: Finding, casualty: Finding, name: str | None = None) -> Finding:

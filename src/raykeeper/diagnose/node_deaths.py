@@ -98,6 +98,13 @@ def _head_cannot_reach_its_gcs(node: NodeEvidence) -> Finding | None:
 def supervisor_saw_it(node: NodeEvidence) -> Finding | None:
     """The supervisor kills what is left, so after its word the other exits mean nothing."""
     for said in node.journal:
+        if said.kind == "marked-dead":
+            return _lost_touch(node)
+        if said.kind == "head-replaced":
+            summary = f"The head restarted as a new cluster, which {node.name} had to join anew."
+            return replace(
+                finding("gcs-unreachable", "certain", node.name, summary, said.quote), time=said.time
+            )
         if said.kind in ("died", "frozen", "hung") and said.part in _CAUSE_OF_PART:
             if said.part != GCS and (earlier := _head_cannot_reach_its_gcs(node) or _lost_touch(node)):
                 return earlier

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from raykeeper.diagnose.evidence import Evidence
@@ -35,7 +36,9 @@ _SYMPTOMS = (
 )
 
 
-def under_slurms_end(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
+def under_slurms_end(
+    evidence: Evidence, findings: list[Finding], wanted: Callable[[Finding], bool]
+) -> list[Finding]:
     facts = evidence.facts
     end = next((end for end in SlurmEnd if end.value == facts.get("slurm_end")), None)
     if end is None:
@@ -61,4 +64,4 @@ def under_slurms_end(evidence: Evidence, findings: list[Finding]) -> list[Findin
         casualties=("Ray and the command",),
         more=f"raykeeper logs {evidence.run}",
     )
-    return [root, *(found for found in findings if not followed(found))]
+    return [root, *(found for found in findings if not followed(found))] if wanted(root) else findings

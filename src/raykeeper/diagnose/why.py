@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Callable
 
 from raykeeper.diagnose.gathering import Gatherer
 from raykeeper.diagnose.linking import diagnose
@@ -35,7 +36,7 @@ def why(selection: Selection) -> Verdict:
         return place.sites in own or any(node.get("role") == "head" for node in place.node_records)
 
     gatherer = Gatherer(selection.view, near if own else None)
-    findings = [found for found in diagnose(gatherer.gather()) if _concerns(found, selection)]
+    findings = diagnose(gatherer.gather(), _concerning(selection))
     return Verdict(tuple(findings), tuple(gatherer.gaps), selection.view.key.run)
 
 
@@ -78,20 +79,24 @@ def _from_archive(passage: Passage, archive: Archive) -> Verdict | None:
     return None
 
 
-def _concerns(found: Finding, selection: Selection) -> bool:
+def _concerning(selection: Selection) -> Callable[[Finding], bool]:
     if selection.kind == "run":
-        return True
+        return lambda _: True
     if selection.kind == "node":
-        return selection.id in found.nodes or any(selection.id[:12] in name for name in found.casualties)
+        return lambda found: (
+            selection.id in (found.node, *found.nodes)
+            or any(selection.id[:12] in name for name in found.casualties)
+        )
     rows = selection.rows()
+    jobs = {row.get("job_id") for row in rows}
     if selection.kind in ("job", "submission"):
-        named = f"job {selection.id}" in (found.subject, *found.casualties)
-        return named or any(row["job_id"] in found.jobs for row in rows)
+        name = f"job {selection.id}"
+        return lambda found: name in (found.subject, *found.casualties) or not jobs.isdisjoint(found.jobs)
     workers = {log.labels.get("worker") for log in selection.files()} | {row.get("worker_id") for row in rows}
-    nodes = {row.get("node_id") for row in rows}
-    never_ran = not any(workers) and any(row.get("job_id") in found.jobs for row in rows)
-    return (
-        never_ran
+    nodes = {row.get("node_id") for row in rows} - {None}
+    never_ran = not any(workers)
+    return lambda found: (
+        (never_ran and not jobs.isdisjoint(found.jobs))
         or not workers.isdisjoint(found.workers)
-        or (found.level == "node" and not nodes.isdisjoint(found.nodes))
+        or (found.level == "node" and not nodes.isdisjoint((found.node, *found.nodes)))
     )

@@ -219,7 +219,7 @@ class Supervisor:
     def _tell_the_cluster(self) -> None:
         for node_id in self._starter.deliver_obituaries():
             self._journal.note(
-                "marked-dead", f"Told the cluster that node {node_id[:12]} is dead.", node=node_id
+                "obituary", f"Told the cluster that node {node_id[:12]} is dead.", node=node_id
             )
 
     def _shut_down(self) -> None:
