@@ -30,7 +30,7 @@ lint: .venv/.has-dev ## Check style, types and the direction of imports
 	$(BIN)/lint-imports
 
 test-system: .venv/.has-dev debian-tools conda-tools .tools/wheels ## Run the tests that need root or outside tools
-	$(BIN)/python -m pytest -n 2 -m system -rsfE $(ARGS)
+	$(BIN)/python -m pytest -m system -rsfE $(ARGS)
 
 bench: .venv/.has-dev ## Measure raykeeper against its targets
 	$(BIN)/python -m benchmarks $(ARGS)
