@@ -87,7 +87,9 @@ class Gcs:
         return self._get(b"dashboard", b"dashboard").decode(errors="replace")
 
     def head_node(self) -> HeadNode | None:
-        for info in map(Message, self._call(_NODES, "GetAllNodeInfo").strings[2]):
+        nodes = map(Message, self._call(_NODES, "GetAllNodeInfo").strings[2])
+        # The newest first: a head that has restarted may not have marked its former self dead yet.
+        for info in sorted(nodes, key=lambda info: -info.numbers[23]):
             if info.numbers[25] and info.numbers[7] == 0:
                 ports = {name: info.numbers[field] for name, field in _PORT_FIELDS.items()}
                 valid = {name: port for name, port in ports.items() if 0 < port < 1 << 16}
