@@ -44,12 +44,14 @@ def test_clean_takes_a_dead_cluster_from_among_live_ones(network):
     with (network.etc / "passwd").open("a") as passwd:
         passwd.write(f"other:x:{OTHER_UID}:{OTHER_UID}::/tmp/other:/bin/sh\n")
     theirs = ["ray", "start", *head_options(box, 6381, "/tmp/other/ray")]
+    in_the_job = {"SLURM_JOB_ID": "7", "PYTHONUNBUFFERED": "1"}
+    blocking = box.spawn("ray", "start", "--block", *head_options(box, 6380, "/tmp/live"), env=in_the_job)
     starts = [
         box.spawn("ray", "start", *head_options(box, 6379)),
-        box.spawn("ray", "start", *head_options(box, 6380, "/tmp/live"), env={"SLURM_JOB_ID": "7"}),
         box.spawn(*AS_OTHER, *theirs, root=True, env={"HOME": "/tmp/other", "SLURM_JOB_ID": "8"}),
     ]
-    assert [start.wait(120) for start in starts] == [0, 0, 0]
+    assert [start.wait(120) for start in starts] == [0, 0]
+    blocking.wait_for_output("Ray runtime started", 120)
     (dead,) = box.path("/tmp/ray").glob("session_2*")
     logs = f"/tmp/ray/{dead.name}/logs"
     box.path("/tmp/monitor.py").write_text(WAIT)
@@ -90,7 +92,6 @@ def test_clean_takes_a_dead_cluster_from_among_live_ones(network):
     assert not actions(clean(box, "--yes", "--all", root=True))
     assert (daemons(box, "/tmp/live"), daemons(box, "/tmp/other/ray")) == (live, others)
 
-    in_the_job = {"SLURM_JOB_ID": "7"}
     assert ("stop", "cluster", "done") in actions(clean(box, "--yes", "--all", env=in_the_job))
     assert (files(box, "/tmp/live"), daemons(box, "/tmp/live")) == ([], set())
     assert daemons(box, "/tmp/other/ray") == others
@@ -98,15 +99,20 @@ def test_clean_takes_a_dead_cluster_from_among_live_ones(network):
     clean(box, "--yes", "--all", "--user=other", "--slurm-job=8", root=True)
     assert files(box, "/tmp/other/ray") == []
     assert box.path("/tmp/other/.local/share/raykeeper").stat().st_uid == OTHER_UID
+    # Python's own fork servers end by themselves once their children have.
+    wait_until(lambda: not box.processes("multiprocessing"), what="the fork servers to end")
     assert {process.pid for process in box.processes()} == {process.pid for process in look_alikes}
 
 
 def test_a_supervised_node_is_live_and_does_not_come_back_once_named(network):
     box = network.add("box")
     node = SupervisedNode(box, *rays.head_options(box))
-    wait_until(lambda: box.processes("ray start"), what="the node to be starting")
-    assert not actions(clean(box, "--yes"))
+    starter = wait_until(lambda: box.processes("bin/ray start"), what="the node to be starting")[0]
+    box.kill(starter.pid, signal.SIGSTOP)
+    assert [item["reason"] for item in clean(box, "--yes", "--all")][:1] == ["It is still starting."]
+    box.kill(starter.pid, signal.SIGCONT)
     node.wait_for("up")
+    assert not actions(clean(box, "--yes"))
     assert not actions(clean(box, "--yes", "--all", env={"RAYKEEPER_RUNTIME_DIR": "/tmp/elsewhere"}))
 
     items = clean(box, "--yes", "--cluster-address=localhost:6379", f"--archive={node.archive}")

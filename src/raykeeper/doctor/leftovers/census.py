@@ -13,6 +13,7 @@ from pathlib import Path
 
 from raykeeper.doctor.leftovers.sightings import Member, Starter, Supervised
 from raykeeper.host.anchor import is_anchor
+from raykeeper.host.pressure import cgroups_of
 from raykeeper.host.processes import Process, all_processes, arguments_of, observe, start_time
 from raykeeper.raycompat import members as ray
 from raykeeper.raycompat.layout import SESSION_NAME
@@ -124,10 +125,8 @@ class Census:
 
 def slurm_job_of(pid: int) -> str:
     """The cgroup is Slurm's own word. Without one, the environment tells."""
-    with contextlib.suppress(OSError):
-        if match := _JOB_CGROUP.search(os.fsdecode(Path(f"/proc/{pid}/cgroup").read_bytes())):
-            return match[1]
-    return _environment_of(pid).get("SLURM_JOB_ID", "")
+    match = _JOB_CGROUP.search(cgroups_of(pid))
+    return match[1] if match else _environment_of(pid).get("SLURM_JOB_ID", "")
 
 
 def real_path(path: Path) -> Path:
