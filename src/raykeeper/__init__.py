@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from raykeeper.history.model import Gap, Node, Run
     from raykeeper.history.selection import Selection
     from raykeeper.history.state import Page, RunState, TaskLog
+    from raykeeper.launch.private import PrivateCluster, private_cluster
 
 __all__ = [
     "Archive",
@@ -28,6 +29,7 @@ __all__ = [
     "LogFile",
     "Node",
     "Page",
+    "PrivateCluster",
     "Quote",
     "RaykeeperError",
     "RefError",
@@ -41,6 +43,7 @@ __all__ = [
     "export",
     "follow",
     "open_archive",
+    "private_cluster",
     "why",
     "why_text",
 ]
@@ -57,6 +60,7 @@ _MODULES = {
     "history.model": ("Gap", "Node", "Run"),
     "history.selection": ("Selection",),
     "history.state": ("Page", "RunState", "TaskLog"),
+    "launch.private": ("PrivateCluster", "private_cluster"),
 }
 
 

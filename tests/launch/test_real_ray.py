@@ -186,3 +186,32 @@ def test_rays_failure_is_shown_plainly_and_archived(runs: Runs, option: str, com
     assert not (runs.home / "ran").exists()
     assert runs.leftovers() == []
     assert complaint in runs.archived(RAY_START_LOG)
+
+
+def test_a_script_has_private_clusters_for_the_length_of_a_block(runs: Runs) -> None:
+    runs.environ.update(RAY_ADDRESS="127.0.0.1:1", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="another-clusters")
+    script = """
+        import os, raykeeper
+
+        before = dict(os.environ)
+        small = {"num_cpus": 1, "object_store_memory": 10**8, "include_dashboard": False}
+        with raykeeper.private_cluster(resources={"x": 2}, **small) as first:
+            import ray
+            ray.init(num_cpus=64)
+            print("first", ray.cluster_resources()["x"], ray.get(ray.remote(lambda: 7).remote()))
+        assert not ray.is_initialized() and os.environ["RAY_ADDRESS"] == before["RAY_ADDRESS"]
+        print("between", first.run)
+        with raykeeper.private_cluster(cluster="second", **small):
+            ray.init(num_cpus=64)
+            ray.get(ray.remote(lambda: 1 / 0).remote())
+    """
+    process = runs.spawn(runs.python(script))
+    out, err = process.communicate(timeout=180)
+
+    assert (process.returncode, b"first 2.0 7\nbetween" in out) == (1, True), err.decode()
+    assert runs.archived(COMMAND_OUT, out.split(b"between ")[1].split()[0].decode()).startswith(
+        b"first 2.0 7\n"
+    )
+    assert b"ZeroDivisionError" in runs.archived(COMMAND_ERR, "second")
+    assert [run["cluster"] for run in json.loads(runs.raykeeper("ls", "--json"))] == ["second", "job"]
+    assert runs.leftovers() == []

@@ -144,9 +144,10 @@ def _refusals(plan: Sequence[Step], request: Request) -> list[Step]:
 
 def _slots() -> list[Slot]:
     from raykeeper.supervise.overview import occupied_slots
+    from raykeeper.supervise.slots import runtime_path
 
     # Looking would make the directory, and a plan changes nothing.
-    if not os.path.lexists(os.environ.get("RAYKEEPER_RUNTIME_DIR") or f"/tmp/raykeeper-{os.geteuid()}"):
+    if not os.path.lexists(runtime_path()):
         return []
     try:
         return occupied_slots()

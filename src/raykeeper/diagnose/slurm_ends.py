@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from raykeeper.diagnose.evidence import Evidence
 from raykeeper.diagnose.exits import finding
-from raykeeper.diagnose.model import Finding, Quote
+from raykeeper.diagnose.model import Certainty, Finding, Quote
 from raykeeper.diagnose.node_deaths import CLOCK_SKEW
 from raykeeper.history.model import SlurmEnd
 
 _CAUSES = {
     SlurmEnd.CANCELLED: "slurm-cancelled",
-    SlurmEnd.REQUEUED: "slurm-cancelled",
+    SlurmEnd.REQUEUED: "preemption",
     SlurmEnd.TIME_LIMIT: "slurm-time-limit",
     SlurmEnd.PREEMPTED: "preemption",
     SlurmEnd.NODE_FAILED: "node-lost",
@@ -52,9 +52,11 @@ def under_slurms_end(
 
     job = facts.get("slurm_job", "")
     quote = Quote("slurm", None, f"Slurm, asked while the job was ending: {end.value}")
+    # Slurm does not say why it requeued a job. It may also have been asked to, or have lost a node.
+    certainty: Certainty = "likely" if end is SlurmEnd.REQUEUED else "certain"
     nodes = tuple(node.id for node in evidence.nodes)
     root = replace(
-        finding(_CAUSES[end], "certain", f"Slurm job {job}", end.describe(job), quote),
+        finding(_CAUSES[end], certainty, f"Slurm job {job}", end.describe(job), quote),
         outcome="fatal",
         level="node",
         time=time,

@@ -105,6 +105,15 @@ def _open_files(pid: int) -> Iterator[str]:
                 yield os.readlink(f"/proc/{pid}/fd/{fd}")
 
 
+def socket_files(pids: Iterable[int]) -> list[Path]:
+    """The paths of the Unix sockets that these processes hold."""
+    held = {target for pid in pids for target in _open_files(pid)}
+    with contextlib.suppress(OSError):
+        rows = (line.split(None, 7) for line in os.fsdecode(Path("/proc/net/unix").read_bytes()).split("\n"))
+        return [Path(row[7]) for row in rows if len(row) == 8 and f"socket:[{row[6]}]" in held]
+    return []
+
+
 def _ephemeral_range() -> range:
     try:
         low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())

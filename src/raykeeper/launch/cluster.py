@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import resource
 import signal
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raykeeper.errors import RaykeeperError
-from raykeeper.host.ports import PortClaim, taken_by_others
+from raykeeper.host.ports import PortClaim, socket_files, taken_by_others
 from raykeeper.host.processes import Process, descendants, kill_descendants
 from raykeeper.launch.output import LogFile
 from raykeeper.launch.workspace import Workspace
@@ -92,9 +93,10 @@ class Cluster:
                 lifecycle.forget_address(self._workspace.temp_dir)
         return self._attempt(pause, watch_ports=False)
 
-    def stop(self, *, gracefully: bool = True) -> None:
-        if gracefully:
-            lifecycle.stop_gracefully(descendants(self._spare))
+    def stop(self, patience: float = math.inf) -> None:
+        """`patience` cuts the seconds that each daemon gets to write its last lines."""
+        if patience:
+            lifecycle.stop_gracefully(descendants(self._spare), patience)
         kill_descendants(self._spare)
         if self._lifeline is not None:
             os.close(self._lifeline)
@@ -118,6 +120,8 @@ class Cluster:
             finally:
                 output = os.pread(capture.fileno(), os.fstat(capture.fileno()).st_size, 0)
                 session_dir = self._log_start(output, earlier, is_head=not joining)
+        sockets = socket_files(process.pid for process in descendants(self._spare))
+        self._workspace.adopt(lifecycle.stray_directories(sockets))
         text = output.decode(errors="replace")
         address = joining or lifecycle.started_address(temp_dir)
         if status != 0 or address is None:

@@ -7,6 +7,7 @@ It winds the run up when the command ends or the front dies, whichever comes fir
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -76,7 +77,7 @@ class Keeper:
             self._crew = Crew(plan, plan.allocation, workspace, spare, say)
         self._logs: dict[Stream, LogFile] = {}
         self._relays: list[Relay] = []
-        self._failed = self._succeeded = False
+        self._failed = self._succeeded = self._was_terminated = False
 
     def run(self) -> int:
         """Return the status for the front to exit with, which is negative for a signal."""
@@ -96,11 +97,12 @@ class Keeper:
 
     def _start(self) -> Started:
         plan, crew = self._plan, self._crew
-        for check in before_run(self._workspace.root.parent, os.environ, plan.ray_options):
+        sized = sized_by_allocation(plan.ray_options) if crew else plan.ray_options
+        for check in before_run(self._workspace.root.parent, os.environ, sized):
             self._say(f"{check.summary} {check.fix}")
         here = interfaces.candidates(interfaces.local_interfaces(), plan.interface)
         ip = (crew and crew.gather(self._pause)) or (plan.interface and here[0].ip)
-        options = StartOptions((*([f"--node-ip-address={ip}"] if ip else []), *plan.ray_options.words))
+        options = StartOptions((*([f"--node-ip-address={ip}"] if ip else []), *sized.words))
         hosts = [socket.gethostname(), *(one.ip for one in here)]
         if crew is None:
             return self._cluster.start(options, self._pause, hosts)
@@ -111,7 +113,7 @@ class Keeper:
             if port := self._cluster.port_to_join():
                 crew.send_to(port)
 
-        head = self._cluster.start(sized_by_allocation(options), pause, [*hosts, *crew.hosts])
+        head = self._cluster.start(options, pause, [*hosts, *crew.hosts])
         crew.send_to(int(head.gcs_address.rpartition(":")[2]))
         crew.wait_until_joined(self._pause)
         return head
@@ -162,9 +164,17 @@ class Keeper:
         if crew is None:
             return
         if any(notice.signum == signal.SIGTERM for notice in notices):
+            self._was_terminated = True
             crew.last_call.ask(afresh=True)
         crew.turn()
         self._recording.describe(**crew.last_call.facts)
+        if crew.last_call.end and not self._was_terminated:
+            # Slurm's signal can miss a batch script's children. Or the front is about to report it.
+            self._was_terminated = True
+            late = self._inbox.receive(_LAST_SECONDS)
+            missed = all(notice.signum != signal.SIGTERM for notice in late)
+            for notice in [*late, *([Notice(signal.SIGTERM, to_group=False)] if missed else [])]:
+                self._pass_on(notice)
         if seconds == 0:
             self._say(
                 "Slurm is about to kill the job. Ending the command now, to have time to save its logs."
@@ -196,7 +206,7 @@ class Keeper:
             self._recording.last_look()
         if crew:
             crew.stop_workers()
-        self._cluster.stop()
+        self._cluster.stop(_LAST_SECONDS if end else math.inf)
         for process in processes.kill_descendants(crew.sruns if crew else ()):
             self._say(f"Could not kill process {process.pid} ({process.name}). End it yourself.")
         for relay in self._relays:

@@ -19,7 +19,7 @@ from raykeeper.raycompat.environment import SHIM_SOURCE
 from raykeeper.raycompat.layout import SELF_RECORDED_MARKER
 from raykeeper.raycompat.lifecycle import MAX_TEMP_DIR_BYTES, session_dirs, temp_dir_in
 
-_NODE_FILE = "node"
+_NODE_FILE, _ADOPTED = "node", "adopted-"
 MAX_PARENT_BYTES = MAX_TEMP_DIR_BYTES - len(str(temp_dir_in(Path(f"/{PRIVATE_PREFIX}12345678"))))
 
 
@@ -44,8 +44,17 @@ class Workspace:
         """False once `remove` has been called, even if it kept some logs."""
         return self.shim_dir.exists()
 
+    def adopt(self, directories: Collection[Path]) -> None:
+        """Have `remove` take these too, in whichever process it is called."""
+        for directory in directories:
+            with contextlib.suppress(OSError):
+                (self.root / f"{_ADOPTED}{directory.name}").symlink_to(directory)
+
     def remove(self, keep_logs_of: Collection[Path] = ()) -> None:
         """Remove everything but the logs of those session dirs, and the small files that name their nodes."""
+        for link in self.root.glob(f"{_ADOPTED}*"):
+            with contextlib.suppress(OSError):
+                _remove(link.readlink())
         if not keep_logs_of:
             _remove(self.root)
             return

@@ -48,7 +48,7 @@ def warning_for(argument: str, value: object, options_given: "list[str]") -> str
     )
 
 
-def _patch(ray: object) -> None:
+def patch(ray: object) -> None:
     import contextlib
     import functools
     import inspect
@@ -74,7 +74,7 @@ def _patch(ray: object) -> None:
         vars(home)["init"] = init
 
 
-class _PatchRayOnImport:
+class PatchRayOnImport:
     """An import hook that leaves the finding to the hooks after it."""
 
     def find_spec(self, name: str, path: None = None, target: None = None) -> object:
@@ -100,7 +100,7 @@ class _PatchRayOnImport:
             # A zip file's loader serves other modules too, and a module named ray may not be Ray.
             with contextlib.suppress(Exception):
                 if vars(module)["__name__"] == "ray":
-                    _patch(module)
+                    patch(module)
 
         with contextlib.suppress(Exception):
             vars(loader)["exec_module"] = exec_module
@@ -118,5 +118,5 @@ def _step_aside() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _PatchRayOnImport())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, PatchRayOnImport())  # type: ignore[arg-type]
     _step_aside()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from raykeeper.host.processes import Process, terminate
@@ -51,17 +52,22 @@ def has_raylet(temp_dir: Path) -> bool:
     return any((session / "sockets/plasma_store").exists() for session in session_dirs(temp_dir)[-1:])
 
 
+def stray_directories(sockets: Iterable[Path]) -> set[Path]:
+    """The dashboard's fork server makes one in $TMPDIR, and Ray never removes it."""
+    return {path.parent for path in sockets if path.is_absolute() and path.parent.name.startswith("pymp-")}
+
+
 def forget_address(temp_dir: Path) -> None:
     (temp_dir / ADDRESS_FILE).unlink(missing_ok=True)
 
 
-def stop_gracefully(processes: Collection[Process]) -> None:
+def stop_gracefully(processes: Collection[Process], patience: float = math.inf) -> None:
     """Let a node's daemons write their last lines. The caller then kills whatever is left.
 
     Ray's Python daemons flush each line, so they lose nothing, and its agents would linger for a minute.
     """
     for name, seconds in _STOP_ORDER:
-        terminate([process for process in processes if process.name == name], seconds)
+        terminate([process for process in processes if process.name == name], min(seconds, patience))
 
 
 def start_warnings(output: str) -> list[str]:

@@ -21,9 +21,13 @@ from raykeeper.supervise.records import NodeStatus, SlotRecord
 _Record = TypeVar("_Record")
 
 
-def runtime_dir() -> Path:
+def runtime_path() -> Path:
     """Not $XDG_RUNTIME_DIR, which goes at logout and which a service and a shell do not share."""
-    path = Path(os.environ.get("RAYKEEPER_RUNTIME_DIR") or f"/tmp/raykeeper-{os.geteuid()}").absolute()
+    return Path(os.environ.get("RAYKEEPER_RUNTIME_DIR") or f"/tmp/raykeeper-{os.geteuid()}").absolute()
+
+
+def runtime_dir() -> Path:
+    path = runtime_path()
     advice = "Set RAYKEEPER_RUNTIME_DIR to a local directory of your own."
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)

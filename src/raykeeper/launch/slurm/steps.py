@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import shutil
 import signal
-import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from raykeeper.errors import RaykeeperError
+from raykeeper.launch.python_call import python_call
 from raykeeper.launch.slurm import controller
 from raykeeper.launch.slurm.allocation import SENT_FOR_NODES, Allocation
 
@@ -55,7 +55,7 @@ def step_environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 def start_members(nodes: Sequence[str], invitation: bytes) -> int:
     """Start a step with a member on each node. Return the pid of its srun, whose talk goes to our stderr."""
-    arguments = [*_srun(nodes), *_INDEPENDENT, *_python("raykeeper.launch.slurm.member")]
+    arguments = [*_srun(nodes), *_INDEPENDENT, *python_call("raykeeper.launch.slurm.member")]
     with open(os.memfd_create("invitation"), "w+b", buffering=0) as file:
         file.write(invitation)
         file.seek(0)
@@ -72,7 +72,7 @@ def start_members(nodes: Sequence[str], invitation: bytes) -> int:
 def go_to_first_node(allocation: Allocation, arguments: Sequence[str]) -> NoReturn:
     """Run this same command line there: a driver has to be on one of its cluster's nodes."""
     terminal = ["--pty"] if os.isatty(0) and os.isatty(1) else ["--unbuffered"]
-    argv = [*_srun(allocation.nodes[:1]), *terminal, *_python("raykeeper.cli.main"), *arguments]
+    argv = [*_srun(allocation.nodes[:1]), *terminal, *python_call("raykeeper.cli.main"), *arguments]
     listed = os.environ.get("SLURM_JOB_NODELIST") or os.environ["SLURM_NODELIST"]
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execve(argv[0], argv, {**step_environment(os.environ), SENT_FOR_NODES: listed})
@@ -93,12 +93,3 @@ def _srun(nodes: Sequence[str]) -> list[str]:
     # Where Slurm binds nothing, srun complains of the option.
     unbound = ["--cpu-bind=none"] if controller.binds_cpus() else []
     return [srun, "--job-name=raykeeper", *where, *unbound, *_WHOLE_NODES]
-
-
-def _python(module: str) -> list[str]:
-    # With -m, a file of the user's in the working directory could shadow a module that we import.
-    return [
-        sys.executable,
-        "-c",
-        f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; main()",
-    ]

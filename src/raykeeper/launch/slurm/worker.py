@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import random
 import threading
 import time
@@ -26,6 +27,8 @@ from raykeeper.supervise.health import Fault, Observation, Seen, judge
 from raykeeper.supervise.policy import Failure, decide
 
 _POLL_SECONDS = 0.25
+# A raylet whose GCS has gone will not stop by itself, and Slurm's SIGKILL may be near.
+_URGENT_SECONDS = 0.5
 # Slurm signals one process after another, so Ray's end may be seen just before our own SIGTERM.
 _SECOND_THOUGHTS = 0.25
 
@@ -73,7 +76,8 @@ class Worker:
                         self._live_once()
                     self._cluster.stop()
         finally:
-            self._cluster.stop()
+            is_urgent = self._terminated.is_set() or self._line.has_ended
+            self._cluster.stop(_URGENT_SECONDS if is_urgent else math.inf)
             self._line.send(Left())
             farewell = recording.finish(lambda: False)
             if farewell and self._workspace.root.exists():
@@ -125,7 +129,7 @@ class Worker:
         self._failures = [*self._failures[-20:], failure]
         decision = decide(self._failures, ever_up=True, jitter=random.random())
         self._say(decision.reason)
-        self._cluster.stop(gracefully=False)
+        self._cluster.stop(patience=0)
         deadline = time.monotonic() + decision.delay
         while (left := deadline - time.monotonic()) > 0:
             self._pause(min(left, _POLL_SECONDS))
