@@ -4,10 +4,17 @@ import contextlib
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import click
 
-from raykeeper.cli.options import archive_option, json_option
+from raykeeper.cli.options import (
+    archive_option,
+    cluster_option,
+    json_option,
+    peers_option,
+    secret_file_option,
+)
 from raykeeper.cli.recorders import require_linux
 from raykeeper.cli.reports import print_json
 from raykeeper.cli.terminal import plain
@@ -19,6 +26,9 @@ _AS_FOR_RAY = "As you would give it to `ray start`."
 
 @click.command("doctor", short_help="Say what will go wrong on this host, before it does.")
 @click.option("--address", metavar="HOST:PORT", help="Check this head too. [default: $RAY_ADDRESS]")
+@peers_option
+@secret_file_option
+@cluster_option
 @archive_option
 @click.option(
     "--timeout",
@@ -42,7 +52,15 @@ _AS_FOR_RAY = "As you would give it to `ray start`."
     envvar="RAY_REDIS_PASSWORD",
     help="Likewise. $RAY_REDIS_PASSWORD keeps it off the command line.",
 )
-def command(archive: str | None, timeout: float, as_json: bool, **for_ray: str | int | None) -> None:
+def command(
+    peers: str | None,
+    secret_file: Path | None,
+    cluster: str | None,
+    archive: str | None,
+    timeout: float,
+    as_json: bool,
+    **for_ray: str | int | None,
+) -> None:
     """Check this host without starting Ray, and say how to fix what is wrong.
 
     Run it as the user, and in the environment, that Ray will have. It changes nothing.
@@ -52,6 +70,7 @@ def command(archive: str | None, timeout: float, as_json: bool, **for_ray: str |
     Examples:
       raykeeper doctor
       raykeeper doctor --address head:6379
+      raykeeper doctor --peers a,b,c
       srun raykeeper doctor --json
     """
     require_linux("doctor")
@@ -64,7 +83,12 @@ def command(archive: str | None, timeout: float, as_json: bool, **for_ray: str |
 
     words = [f"--{name.replace('_', '-')}={value}" for name, value in for_ray.items() if value is not None]
     deadline = Deadline.after(timeout)
-    checks = examine(host_areas(StartOptions(tuple(words)), archive, os.environ, deadline), deadline)
+    areas = host_areas(StartOptions(tuple(words)), archive, os.environ, deadline)
+    if peers is not None:
+        from raykeeper.failover.checks import peers_area
+
+        areas.append(peers_area(peers, cluster or "default", words, secret_file))
+    checks = examine(areas, deadline)
     with contextlib.suppress(BrokenPipeError):
         if as_json:
             print_json(telling.as_json(checks))

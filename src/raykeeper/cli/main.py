@@ -19,6 +19,7 @@ COMMANDS = {
     "start": "start",
     "collect": "collect",
     "status": "status",
+    "switchover": "switchover",
     "stop": "stop",
     "ls": "ls",
     "logs": "logs",

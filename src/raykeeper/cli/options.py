@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import click
 
 archive_option = click.option(
@@ -51,4 +53,18 @@ metrics_host_option = click.option(
     default="0.0.0.0",
     show_default=True,
     help="The address to serve them on.",
+)
+
+peers_option = click.option(
+    "--peers",
+    metavar="A,B,C",
+    envvar="RAYKEEPER_PEERS",
+    help="Three or more machines, any of which can be the head. Every machine is given the same list.",
+)
+
+secret_file_option = click.option(
+    "--secret-file",
+    metavar="FILE",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="With --peers, the secret that the machines share. [default: Ray's auth token]",
 )

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import json
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     metavar="URL",
     help="Stand before this dashboard, and add the dead nodes and earlier runs of --cluster to it.",
 )
+@click.option("--place-jobs", hidden=True)  # From `start --peers`: a label selector, as JSON.
 @cluster_option
 @archive_option
 def command(
@@ -45,6 +47,7 @@ def command(
     no_auth: bool,
     hosts: tuple[str, ...],
     live: str | None,
+    place_jobs: str | None,
     cluster: str | None,
     archive: str | None,
 ) -> None:
@@ -61,7 +64,7 @@ def command(
             raise UsageError(
                 "With --live, the live dashboard decides who may read. Leave out --no-auth and --allow-host."
             )
-        _serve_gateway(live, cluster or "default", archive, host, port)
+        _serve_gateway(live, cluster or "default", archive, host, port, json.loads(place_jobs or "{}"))
         return
     if click.get_current_context().get_parameter_source("cluster") is ParameterSource.COMMANDLINE:
         raise UsageError("--cluster goes with --live. By itself, serve shows every cluster in the archive.")
@@ -88,7 +91,9 @@ def _announce(ways: Ways) -> None:
     click.echo(ways.link)
 
 
-def _serve_gateway(live: str, cluster: str, archive: str | None, host: str, port: int) -> None:
+def _serve_gateway(
+    live: str, cluster: str, archive: str | None, host: str, port: int, selector: dict[str, str]
+) -> None:
     from raykeeper.archive.keys import check_cluster_name
     from raykeeper.server.gateway import PATIENCE, create_gateway
     from raykeeper.server.library import Library
@@ -105,7 +110,7 @@ def _serve_gateway(live: str, cluster: str, archive: str | None, host: str, port
             say(f"Serving {live}, with the past of cluster {cluster} from {library.location}.")
             click.echo(f"http://{with_port(host, port)}/")
 
-        serve(lambda: create_gateway(live, library, cluster, say), listener, announce)
+        serve(lambda: create_gateway(live, library, cluster, say, selector), listener, announce)
 
 
 def _dashboard(url: str) -> tuple[str, int | None]:

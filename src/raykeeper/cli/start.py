@@ -3,6 +3,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import click
@@ -13,10 +14,12 @@ from raykeeper.cli.options import (
     flush_interval_option,
     metrics_host_option,
     metrics_port_option,
+    peers_option,
+    secret_file_option,
 )
 from raykeeper.cli.recorders import mention_unsaved, require_linux, stop_on_signals
 from raykeeper.cli.terminal import say
-from raykeeper.errors import RaykeeperError
+from raykeeper.errors import RaykeeperError, UsageError
 
 
 @click.command(
@@ -31,7 +34,21 @@ from raykeeper.errors import RaykeeperError
     "--state-dir",
     metavar="DIR",
     type=click.Path(file_okay=False, readable=False, path_type=Path),
-    help="Keep the head's jobs and detached actors here across restarts. Needs Ray 2.57, where it is alpha.",
+    help="Keep the head's jobs and detached actors here across restarts. Needs Ray 2.57, where it is alpha. "
+    "With --peers it holds Redis's files. [default: ~/.local/state/raykeeper]",
+)
+@peers_option
+@secret_file_option
+@click.option(
+    "--failover-after",
+    metavar="SECONDS",
+    type=click.FloatRange(0.5, 600),
+    default=2.0,
+    show_default=True,
+    help="With --peers, how long the head's machine may be silent.",
+)
+@click.option(
+    "--no-standby", is_flag=True, help="With --peers, keep no Ray imported and waiting to be the head."
 )
 @metrics_port_option
 @metrics_host_option
@@ -51,6 +68,10 @@ def command(
     archive: str | None,
     flush_interval: float | None,
     state_dir: Path | None,
+    peers: str | None,
+    secret_file: Path | None,
+    failover_after: float,
+    no_standby: bool,
     metrics_port: int | None,
     metrics_host: str,
     notify: str | None,
@@ -67,9 +88,11 @@ def command(
     Examples:
       raykeeper start --head --state-dir /var/lib/ray
       raykeeper start --address head:6379 --num-cpus 8
+      raykeeper start --peers a,b,c
     """
     require_linux("start")
 
+    from raykeeper.archive.keys import check_cluster_name
     from raykeeper.archive.location import open_store
     from raykeeper.doctor.preflight import before_start
     from raykeeper.supervise.detach import detach as go_to_background
@@ -81,10 +104,28 @@ def command(
     stop = Stop()
     if not detach:
         stop_on_signals(stop)
-    plan = make_plan(ray_words, cluster=cluster, state_dir=state_dir)
-    plan = dataclasses.replace(plan, gateway=plan.role == "head" and not no_gateway)
     webhook = Webhook(notify, say) if notify else None
-    slot = claim_slot(plan)
+    peer = None
+    if peers is None:
+        plan = make_plan(ray_words, cluster=cluster, state_dir=state_dir)
+        plan = dataclasses.replace(plan, gateway=plan.role == "head" and not no_gateway)
+        slot = claim_slot(plan)
+    else:
+        from raykeeper.failover.addresses import peer_names
+        from raykeeper.failover.plan import Request, plan_when_resolved
+
+        if no_gateway:
+            raise UsageError("With --peers, the gateway keeps jobs off the head. Leave --no-gateway out.")
+        name = check_cluster_name(cluster or "default")
+        request = Request(
+            peer_names(peers), name, ray_words, secret_file, state_dir, failover_after, not no_standby
+        )
+        peer_plan = plan_when_resolved(request, stop, say) or sys.exit(0)
+
+        from raykeeper.failover.service import PeerService
+
+        peer = PeerService(peer_plan)
+        plan, slot, state_dir = peer_plan.worker, peer.worker_slot, None
     if not slot.has_live_node():  # A node that is running has already taken its share.
         for check in before_start(plan.environment, plan.options):
             say(f"Warning: {check.as_line()}")
@@ -104,7 +145,8 @@ def command(
     )
     status = 0
     try:
-        service.run(slot, stop, say, lambda outcome: mention_unsaved(outcome, plan.cluster, store.location))
+        run = partial(peer.run, service) if peer else partial(service.run, slot)
+        run(stop, say, lambda outcome: mention_unsaved(outcome, plan.cluster, store.location))
     except RaykeeperError as error:
         say(str(error))
         status = error.exit_status

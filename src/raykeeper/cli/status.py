@@ -11,6 +11,7 @@ from raykeeper.cli.terminal import one_line, say
 from raykeeper.errors import RaykeeperError
 
 if TYPE_CHECKING:
+    from raykeeper.failover.standing import Standing
     from raykeeper.supervise.records import NodeStatus
 
 _RESTARTS_SHOWN = 3
@@ -39,20 +40,28 @@ def command(cluster: str | None, address: str | None, check: bool, as_json: bool
     from raykeeper.supervise.overview import survey
     from raykeeper.supervise.reporting import WORKING
 
-    overview = survey(cluster, address, local_only=check)
+    standing = None if check or address else _standing(cluster)
+    overview = survey(cluster, address, local_only=check or bool(standing and not standing.primary))
     if address and overview.problems:
         raise RaykeeperError(
             f"{overview.problems[0]} Check the address, and that you have the cluster's token."
         )
     nodes = sorted([*overview.local, *overview.remote], key=lambda node: (node.role, node.host, node.name))
+    if standing:
+        # A former head's last report stays in the GCS.
+        leading = [peer.ip for peer in standing.peers if peer.role == "primary"]
+        nodes = [
+            node for node in nodes if node.role != "head" or node.ip in leading or node in overview.local
+        ]
     if as_json:
-        heads = sorted(
-            (node for node in nodes if node.role == "head" and node.health in WORKING),
-            key=lambda n: n.updated,
-        )
-        print_json({"head": heads[-1].host if heads else None, "nodes": msgspec.to_builtins(nodes)})
+        heads = [node for node in nodes if node.role == "head" and node.health in WORKING]
+        head = max(heads, key=lambda node: node.updated).host if heads else None
+        report = {"head": head, "nodes": nodes} | ({"failover": standing} if standing else {})
+        print_json(msgspec.to_builtins(report))
     elif nodes:
         _show(nodes)
+        if standing:
+            _show_peers(standing)
     else:
         say(
             "No supervised node is running on this host. Start one with `raykeeper start`, or give --address."
@@ -61,6 +70,31 @@ def command(cluster: str | None, address: str | None, check: bool, as_json: bool
         say(f"{problem} Nodes on other hosts are not shown.")
     if check and not (overview.local and all(node.health in WORKING for node in overview.local)):
         raise click.exceptions.Exit(1)
+
+
+def _standing(cluster: str | None) -> Standing | None:
+    from raykeeper.failover.standing import local_peerings, standing_of
+
+    for peering in local_peerings(cluster):
+        from raykeeper.failover.lookout import look_once
+
+        return standing_of(look_once(peering), peering.ip)
+    return None
+
+
+def _show_peers(standing: Standing) -> None:
+    rows = [
+        (
+            peer.host,
+            peer.role,
+            "yes" if peer.votes else "no",
+            None if peer.lag_bytes is None else f"{peer.lag_bytes} bytes, {peer.lag_seconds} s",
+        )
+        for peer in standing.peers
+    ]
+    click.echo()
+    print_table(["PEER", "REDIS", "VOTES", "BEHIND"], rows)
+    click.echo(f"\n{standing.summary}")
 
 
 def _show(nodes: list[NodeStatus]) -> None:

@@ -30,13 +30,16 @@ def command(name: str | None, cluster: str | None, every: bool) -> None:
     names = ", ".join(slot.name for slot in slots)
     if name and slots and name not in (slot.name for slot in slots):
         raise RaykeeperError(f"No node named {name} runs on this host. There is: {names}.")
-    chosen = [slot for slot in slots if name in (None, slot.name)]
-    if len(chosen) > 1 and not every:
+    # Under --peers, one supervisor has several slots.
+    supervisors = {slot.record.supervisor or slot.name for slot in slots if name in (None, slot.name)}
+    chosen = [slot for slot in slots if (slot.record.supervisor or slot.name) in supervisors]
+    if len(supervisors) > 1 and not every:
         raise UsageError(f"This host has several nodes: {names}. Name one, or add --all.")
     if not chosen:
         say("No supervised node is running on this host.")
     # Workers first, so that their head is still there to hear that they are leaving.
-    for slot in sorted(chosen, key=lambda slot: slot.record.identity.startswith("head")):
+    order = {"head": 1, "peer": 2}
+    for slot in sorted(chosen, key=lambda slot: order.get(slot.record.identity.partition(" ")[0], 0)):
         if outcome := stop_slot(slot, say):
             mention_unsaved(outcome, slot.record.cluster, slot.record.archive)
         say(f"Stopped {slot.name}.")

@@ -98,5 +98,6 @@ class Evidence:
     jobs: Sequence[JobEvidence] = ()
     memory_kills: Sequence[tuple[str | None, Said]] = ()  # Ray's memory monitor, by node.
     scheduling: Sequence[Said] = ()  # Ray's complaints that something cannot be placed.
+    promotions: Sequence[Said] = ()  # A peer's word that it is starting the head.
     failed_starts: Sequence[Passage] = ()
     facts: Mapping[str, str] = field(default_factory=dict)

@@ -73,6 +73,9 @@ class Gatherer:
                 :MOST_WORKERS
             ],
             scheduling=self._scheduling(),
+            promotions=[
+                said for one in self._directories for _, said in _journal(one) if said.kind == "promoted"
+            ],
             failed_starts=list(self._failed_starts()),
             facts=run.facts,
         )

@@ -43,6 +43,7 @@ _MOST_CASUALTIES = 6
 def diagnose(evidence: Evidence, wanted: Callable[[Finding], bool] = lambda _: True) -> list[Finding]:
     """`wanted` chooses before like findings are joined, so that one node is not told another's story."""
     nodes = _under_the_head(evidence, [found for node in evidence.nodes if (found := explain_node(node))])
+    nodes = [_with_failover(found, evidence) for found in nodes]
     kills = [explain_memory_kill(node, said) for node, said in evidence.memory_kills]
     deaths: list[Finding] = []
     for worker in evidence.workers:
@@ -94,6 +95,21 @@ def _under_the_head(evidence: Evidence, findings: list[Finding]) -> list[Finding
         else:
             others.append(found)
     return roots + others
+
+
+def _with_failover(found: Finding, evidence: Evidence) -> Finding:
+    if found.time is None or not any(node.is_head and node.id == found.node for node in evidence.nodes):
+        return found
+    # A head that was cut off finds that out at about the time that the others elect another.
+    gaps = {abs(said.time - found.time): said for said in evidence.promotions if said.time}
+    if not gaps or min(gaps) > CLOCK_SKEW:
+        return found
+    said = gaps[min(gaps)]
+    return replace(
+        found,
+        summary=f"{found.summary} {said.text}",
+        evidence=(*found.evidence[:2], said.quote, *found.evidence[2:]),
+    )
 
 
 def _not_after(found: Finding, time: float | None, slack: float = CLOCK_SKEW) -> bool:
@@ -229,7 +245,12 @@ def _ends_near(found: Finding, job: JobEvidence) -> bool:
 def _matters(found: Finding, evidence: Evidence) -> bool:
     """Every cluster is stopped in the end, and a collector can be killed alone."""
     node = next((node for node in evidence.nodes if node.id == found.node), None)
-    unconfirmed = found.cause == "node-lost" and node is not None and node.gcs_verdict is None
+    unconfirmed = (
+        found.cause == "node-lost"
+        and node is not None
+        and node.gcs_verdict is None
+        and found.certainty != "certain"
+    )
     return (
         bool(found.casualties)
         or not (found.cause in ORDINARY_ENDS or unconfirmed)

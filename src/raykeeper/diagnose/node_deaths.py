@@ -100,6 +100,18 @@ def supervisor_saw_it(node: NodeEvidence) -> Finding | None:
     for said in node.journal:
         if said.kind == "marked-dead":
             return _lost_touch(node)
+        if said.kind == "handed-over":
+            found = finding(
+                "node-stopped",
+                "certain",
+                node.name,
+                f"The head was moved from {node.name} on purpose.",
+                said.quote,
+            )
+            return replace(found, time=said.time)
+        if said.kind == "deposed":
+            summary = f"The other peers lost touch with the head, {node.name}, or with its Redis."
+            return replace(finding("node-lost", "certain", node.name, summary, said.quote), time=said.time)
         if said.kind == "head-replaced":
             summary = f"The head restarted as a new cluster, which {node.name} had to join anew."
             return replace(

@@ -38,6 +38,10 @@ _JOURNAL_EVENTS: dict[str, tuple[str, Severity]] = {
     "recovered": ("recovered", "change"),
     "death": ("death", "failure"),
     "gave-up": ("gave up", "failure"),
+    "promoted": ("head elected", "warning"),
+    "deposed": ("head deposed", "failure"),
+    "handed-over": ("head handed over", "change"),
+    "job-lost": ("job lost", "failure"),
 }
 _EVENT_SEVERITIES: dict[str, Severity] = {"FATAL": "failure", "ERROR": "failure", "WARNING": "warning"}
 

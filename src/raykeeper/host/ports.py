@@ -7,6 +7,7 @@ import errno
 import os
 import random
 import socket
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from raykeeper.errors import RaykeeperError
 # Above Ray's default worker ports, and below Kubernetes' node ports.
 _PREFERRED = range(20000, 30000)
 _UNPRIVILEGED = range(1024, 65536)
-_LISTEN = "0A"
+_ESTABLISHED, _LISTEN = "01", "0A"
 
 
 class PortClaim:
@@ -103,6 +104,18 @@ def _open_files(pid: int) -> Iterator[str]:
         for fd in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):
                 yield os.readlink(f"/proc/{pid}/fd/{fd}")
+
+
+def user_of_caller(connection: socket.socket) -> int | None:
+    """Who holds the other end of an IPv4 connection over loopback."""
+
+    def as_listed(host: str, port: int) -> str:
+        return f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}"
+
+    ends = [as_listed(*connection.getpeername()), as_listed(*connection.getsockname())]
+    with open("/proc/net/tcp") as rows:
+        # A socket that its owner has closed is listed as root's.
+        return next((int(row[7]) for row in map(str.split, rows) if row[1:4] == [*ends, _ESTABLISHED]), None)
 
 
 def socket_files(pids: Iterable[int]) -> list[Path]:

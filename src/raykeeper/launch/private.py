@@ -15,7 +15,7 @@ from pathlib import Path
 
 from raykeeper.archive.keys import cluster_name_from
 from raykeeper.errors import RaykeeperError
-from raykeeper.launch.python_call import python_call
+from raykeeper.host.python_call import python_call
 from raykeeper.launch.slurm.allocation import Role, find_allocation, job_name
 from raykeeper.raycompat import in_process
 from raykeeper.raycompat.layout import COMMAND_ERR, LOGS

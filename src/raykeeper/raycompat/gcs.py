@@ -43,6 +43,12 @@ class HeadNode(NamedTuple):
     ports: dict[str, int]  # By service. Older versions do not name the agent's.
 
 
+class KnownNode(NamedTuple):
+    id: str
+    ip: str
+    is_alive: bool
+
+
 class Gcs:
     """For one thread at a time."""
 
@@ -71,8 +77,7 @@ class Gcs:
         )
         if self._version >= _CHECKS_BY_ID:
             return self._call(_NODES, "CheckAlive", encode((1, node))).string(3) == b"\x01"
-        known = map(Message, self._call(_NODES, "GetAllNodeInfo").strings[2])
-        return any(info.string(1) == node and info.numbers[7] == 0 for info in known)
+        return any(known.id == node_id and known.is_alive for known in self.nodes())
 
     def versions(self) -> tuple[str, str] | None:
         """Of Ray and Python, which every node and driver must match. A head writes them as it starts."""
@@ -95,6 +100,12 @@ class Gcs:
                 valid = {name: port for name, port in ports.items() if 0 < port < 1 << 16}
                 return HeadNode(info.string(2).decode(errors="replace"), valid)
         return None
+
+    def nodes(self) -> list[KnownNode]:
+        known = map(Message, self._call(_NODES, "GetAllNodeInfo").strings[2])
+        return [
+            KnownNode(info.string(1).hex(), info.string(2).decode(), info.numbers[7] == 0) for info in known
+        ]
 
     def mark_dead(self, node_id: str, reason: str) -> None:
         node = bytes.fromhex(node_id)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import contextlib
+import json
+from collections.abc import AsyncIterator, Callable, Mapping
+from functools import partial
 
 from aiohttp import web
 
@@ -11,6 +14,7 @@ from raykeeper.raycompat.front_end_rows import FIXED_REPLIES
 from raykeeper.raycompat.log_api import EMPTY_JOB_LOG, driver_log_name
 from raykeeper.raycompat.state import Row, has_ended
 from raykeeper.raycompat.state_api import is_empty_listing
+from raykeeper.raycompat.submissions import placed
 from raykeeper.raycompat.tasks import job_of
 from raykeeper.server.answers import cluster, jobs, logs, state
 from raykeeper.server.answers.finding import Finder
@@ -25,11 +29,18 @@ from raykeeper.server.proxy import Live, accept, hang_up, is_websocket, join, re
 
 PATIENCE = 15.0
 _SHORT = 1000
+_LARGEST_SUBMISSION = 16 << 20
 _DATASETS = "api/data/datasets/{job}"
 
 
-def create_gateway(url: str, library: Library, cluster: str, say: Callable[[str], None]) -> web.Application:
-    """Call it on the loop that will serve it."""
+def create_gateway(
+    url: str,
+    library: Library,
+    cluster: str,
+    say: Callable[[str], None],
+    selector: Mapping[str, str] | None = None,
+) -> web.Application:
+    """Call it on the loop that will serve it. `selector` places jobs that have no placement."""
     live, memory = Live(url), Memory(Finder(library, cluster), say)
     gateway = _Gateway(Fallback(live, memory), cluster)
 
@@ -56,8 +67,21 @@ def create_gateway(url: str, library: Library, cluster: str, say: Callable[[str]
         "logical/actors/{actor}": gateway.actor,
     }.items():
         app.router.add_get(f"/{path}", handler, allow_head=False)
+    if selector:
+        app.router.add_post("/api/jobs/", partial(_submit, live, selector))
     app.router.add_route("*", "/{rest:.*}", live.forward)
     return app
+
+
+async def _submit(live: Live, selector: Mapping[str, str], request: web.Request) -> web.StreamResponse:
+    if not 0 < (request.content_length or 0) <= _LARGEST_SUBMISSION:
+        return await live.forward(request)
+    body = await request.content.read()
+    with contextlib.suppress(ValueError, RecursionError):  # Ray has its own words for that.
+        if isinstance(submission := json.loads(body), dict):
+            body = json.dumps(placed(submission, selector)).encode()
+    async with await live.send(request, readable=True, body=body) as answer:
+        return await relay(request, answer)
 
 
 class _Gateway:

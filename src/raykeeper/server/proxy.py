@@ -54,14 +54,16 @@ class Live:
     async def close(self) -> None:
         await self._session.close()
 
-    async def send(self, request: web.Request, *, readable: bool = False) -> aiohttp.ClientResponse:
+    async def send(
+        self, request: web.Request, *, readable: bool = False, body: bytes | None = None
+    ) -> aiohttp.ClientResponse:
         """The answer's head. `readable` asks for a whole, uncompressed body. The caller releases it."""
         with self._reaching():
             return await self._session.request(
                 request.method,
                 self._target(request.rel_url.raw_path_qs),
                 headers=_end_to_end(request.headers, _ABOUT_THE_BODY if readable else ()),
-                data=request.content.iter_any() if request.body_exists else None,
+                data=body or (request.content.iter_any() if request.body_exists else None),
                 allow_redirects=False,
             )
 

@@ -6,7 +6,8 @@ import sys
 from dataclasses import dataclass
 
 from raykeeper.host.ports import PortClaim, is_listened_on
-from raykeeper.raycompat.options import StartOptions, dashboard_endpoint
+from raykeeper.raycompat.options import dashboard_endpoint
+from raykeeper.supervise.plan import NodePlan
 
 GATEWAY = "dashboard gateway"
 
@@ -20,13 +21,15 @@ class Gateway:
     hidden_port: int  # Ray's own dashboard, on loopback.
     cluster: str
     archive: str
+    address: str = ""
+    options: tuple[str, ...] = ()
 
     @property
     def argv(self) -> tuple[str, ...]:
         live = f"--live=http://127.0.0.1:{self.hidden_port}"
         where = (f"--host={self.host}", f"--port={self.port}")
         what = (f"--cluster={self.cluster}", f"--archive={self.archive}")
-        return (sys.executable, "-m", "raykeeper", "serve", live, *where, *what)
+        return (sys.executable, "-m", "raykeeper", "serve", live, *where, *what, *self.options)
 
     @property
     def ray_options(self) -> tuple[str, ...]:
@@ -34,13 +37,17 @@ class Gateway:
         return ("--dashboard-host=127.0.0.1", f"--dashboard-port={self.hidden_port}")
 
     def public_address(self, node_ip: str) -> str:
+        if self.address:
+            return self.address
         host = node_ip if self.host in ("0.0.0.0", "::") else self.host
         return f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
 
 
-def plan_gateway(options: StartOptions, cluster: str, archive: str, claim: PortClaim) -> Gateway | None:
+def plan_gateway(plan: NodePlan, archive: str, claim: PortClaim) -> Gateway | None:
     """None where Ray is to have no dashboard. If its port is taken, Ray is left to say so."""
-    endpoint = dashboard_endpoint(options)
+    endpoint = dashboard_endpoint(plan.options)
     if endpoint is None or is_listened_on(endpoint[1]):
         return None
-    return Gateway(*endpoint, claim.ports[0], cluster, archive)
+    return Gateway(
+        *endpoint, claim.ports[0], plan.cluster, archive, plan.gateway_address, plan.gateway_options
+    )

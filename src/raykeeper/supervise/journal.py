@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -14,7 +15,7 @@ from pathlib import Path
 from raykeeper.raycompat.layout import EVENTS_LOG, LOGS, RAY_START_LOG
 from raykeeper.supervise.notify import Webhook
 
-NOTIFIED = ("death", "verdict", "restarted", "gave-up")
+NOTIFIED = ("death", "verdict", "restarted", "gave-up", "promoted", "deposed", "job-lost")
 _MOST_UNWRITTEN = 1000
 
 
@@ -25,6 +26,7 @@ class Journal:
         self.session_dir: Path | None = None
         self._about = {**about, "host": socket.gethostname()}
         self._say = say
+        self._writing = threading.Lock()
         self._webhook = webhook
         self._unwritten: deque[tuple[str, bytes]] = deque(maxlen=_MOST_UNWRITTEN)
 
@@ -45,7 +47,7 @@ class Journal:
         self.write()
 
     def write(self) -> None:
-        with contextlib.suppress(OSError):
+        with self._writing, contextlib.suppress(OSError):
             while self._unwritten and self.session_dir:
                 name, data = self._unwritten[0]
                 # Anyone may write to Ray's log directory, and so plant a link or a FIFO there.

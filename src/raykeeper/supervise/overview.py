@@ -14,6 +14,7 @@ from raykeeper.host.processes import pid_space
 from raykeeper.raycompat.gcs import Gcs, GcsError
 from raykeeper.supervise.probes import STATUS_PREFIX
 from raykeeper.supervise.records import NodeStatus
+from raykeeper.supervise.reporting import STANDBY
 from raykeeper.supervise.slots import Slot, all_slots
 
 _STALLED_AFTER, _SILENT_AFTER, _FORGOTTEN_AFTER = 20.0, 60.0, 86_400.0
@@ -42,7 +43,7 @@ def survey(cluster: str | None, address: str | None, *, local_only: bool = False
     local = [
         judge_local(status, supervised=slot.is_supervised_here(), now=now)
         for slot in occupied_slots(cluster)
-        if (status := slot.read_status())
+        if (status := slot.read_status()) and status.health != STANDBY
     ]
     addresses = [address] if address else [node.gcs_address for node in local if node.health != "waiting"]
     known = {(node.host, node.name) for node in local}

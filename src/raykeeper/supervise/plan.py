@@ -37,6 +37,9 @@ class NodePlan:
     open_files: tuple[int, int]  # The user's limit, from before the collector raises it.
     gateway: bool = False  # Whether to put one before the dashboard, if there is a dashboard.
     own_exports: bool = False  # We have switched on Ray's export files.
+    gateway_address: str = ""  # What clients are told, if not where it listens.
+    gateway_options: tuple[str, ...] = ()
+    program: tuple[str, ...] = ()  # To run in place of `ray`.
 
     @property
     def role(self) -> str:
@@ -64,7 +67,7 @@ class NodePlan:
 
     @property
     def argv(self) -> list[str]:
-        return [str(self.ray), "start", *self.options.words]
+        return [*(self.program or [str(self.ray)]), "start", *self.options.words]
 
     def without_secrets(self, text: str) -> str:
         secrets = (

@@ -18,6 +18,7 @@ from raykeeper.supervise.systemd import tell_systemd
 
 HEALTHS = ("waiting", "starting", "up", "degraded", "restarting", "stopping")
 WORKING = ("up", "degraded")
+STANDBY = "standby"  # A peer's head, while another peer has the mandate. It is not shown.
 _INTERVAL = 2.0
 
 
@@ -44,7 +45,8 @@ class Reporter:
             self._since = time.time()
         self._health, self._detail, self._written_at = health, detail, 0.0
         milestone = ["READY=1"] if health in WORKING else ["STOPPING=1"] if health == "stopping" else []
-        tell_systemd(*milestone, f"STATUS={health} {detail}")
+        if health != STANDBY:
+            tell_systemd(*milestone, f"STATUS={health} {detail}")
         self.tick()
 
     def tick(self) -> None:

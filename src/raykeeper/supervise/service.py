@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from raykeeper.archive.location import refuse_unwritable
@@ -46,31 +47,52 @@ class Service:
         self, slot: Slot, stop: Stop, say: Callable[[str], None], finished: Callable[[Outcome], None]
     ) -> None:
         """`finished` learns what was archived, whether this returns or raises."""
-        plan = self.plan
-        if not slot.has_live_node():
-            refuse_unwritable(self.store)  # A running node needs its supervisor more than its archive.
-        processes.adopt_orphans()
+        with self.recording(slot, stop, say, finished, own_exports=self.plan.own_exports) as (
+            journal,
+            recording,
+        ):
+            supervisor = Supervisor(slot, self.plan, journal, recording, stop)
+            self.serve_metrics(recording, supervisor)
+            supervisor.run()
+
+    def occupy(self, slot: Slot, identity: str) -> None:
         slot.update(
             must=True,
-            identity=plan.identity,
-            cluster=plan.cluster,
+            identity=identity,
+            cluster=self.plan.cluster,
             archive=self.store.location,
             pid_space=processes.pid_space(),
             supervisor=processes.observe(os.getpid()),
         )
-        journal = Journal({"cluster": plan.cluster, "role": plan.role}, say, self.webhook)
-        recording = Recording(
-            self.store, plan.cluster, self.flush_interval, say, own_exports=plan.own_exports
-        )
-        supervisor = Supervisor(slot, plan, journal, recording, stop)
+
+    def serve_metrics(self, recording: Recording, supervisor: Supervisor) -> None:
         if self.metrics:
             from raykeeper.supervise.metrics import Vitals, serve_metrics
 
             serve_metrics(
-                *self.metrics, lambda: Vitals(plan.cluster, recording.progress(), supervisor.reporter.status)
+                *self.metrics,
+                lambda: Vitals(self.plan.cluster, recording.progress(), supervisor.reporter.status),
             )
+
+    @contextlib.contextmanager
+    def recording(
+        self,
+        slot: Slot,
+        stop: Stop,
+        say: Callable[[str], None],
+        finished: Callable[[Outcome], None],
+        *,
+        own_exports: bool,
+    ) -> Iterator[tuple[Journal, Recording]]:
+        plan = self.plan
+        if not slot.has_live_node():
+            refuse_unwritable(self.store)  # A running node needs its supervisor more than its archive.
+        processes.adopt_orphans()
+        self.occupy(slot, plan.identity)
+        journal = Journal({"cluster": plan.cluster, "role": plan.role}, say, self.webhook)
+        recording = Recording(self.store, plan.cluster, self.flush_interval, say, own_exports=own_exports)
         try:
-            supervisor.run()
+            yield journal, recording
         finally:
             deadline = (stop.at or time.monotonic()) + STOP_WITHIN
             outcome = recording.finish(max(0.5, deadline - time.monotonic()))

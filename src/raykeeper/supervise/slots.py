@@ -119,22 +119,29 @@ def all_slots() -> list[Slot]:
 
 
 def claim_slot(plan: NodePlan) -> Slot:
-    """The slot of this node if it is running without a supervisor, and otherwise a free one."""
+    return claim(plan.identity, f"{plan.cluster}-{plan.role}", only_one="head" if plan.gcs_port else "")
+
+
+def claim(identity: str, name: str, *, only_one: str) -> Slot:
+    """The slot of this node if it is running without a supervisor, and otherwise a free one.
+
+    `only_one` names what it is, if there cannot be two with this identity.
+    """
     for slot in all_slots():
         record = slot.record
-        if (record.identity, record.pid_space) != (plan.identity, pid_space()):
+        if (record.identity, record.pid_space) != (identity, pid_space()):
             continue
         if slot.try_lock():
             if slot.has_live_node():
                 return slot
             slot.unlock()
-        elif plan.gcs_port and record.supervisor:
+        elif only_one and record.supervisor:
             raise RaykeeperError(
-                f"This head is already supervised, by process {record.supervisor.pid}. "
+                f"This {only_one} is already supervised, by process {record.supervisor.pid}. "
                 f"See `raykeeper status`, or end it with `raykeeper stop {slot.name}`."
             )
     for number in itertools.count(1):
-        slot = Slot(runtime_dir() / f"{plan.cluster}-{plan.role}{f'-{number}' if number > 1 else ''}")
+        slot = Slot(runtime_dir() / (f"{name}-{number}" if number > 1 else name))
         if slot.try_lock() and not slot.has_live_node():
             return slot
         slot.unlock()

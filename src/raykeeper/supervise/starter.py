@@ -48,13 +48,13 @@ class Starter:
             said = True
             self._pause(_HEAD_POLL * random.uniform(0.5, 1))
 
-    def start(self) -> Node:
-        plan = self._plan
+    def start(self, variant: NodePlan | None = None) -> Node:
+        plan = variant or self._plan
         if self._claim:
             self._claim.release()
         self._claim = PortClaim(1, ports_spoken_for(plan.options, plan.environment)) if plan.gateway else None
         archive = self._slot.record.archive
-        gateway = plan_gateway(plan.options, plan.cluster, archive, self._claim) if self._claim else None
+        gateway = plan_gateway(plan, archive, self._claim) if self._claim else None
         return Node.start(self._slot, plan, gateway)
 
     def wait_until_started(self, node: Node, on_progress: Callable[[], None]) -> Fault | None:

@@ -42,6 +42,8 @@ class _StopRequestedError(Exception):
 
 
 class Supervisor:
+    """A peer's head extends its private methods: see `failover.head`."""
+
     def __init__(
         self, slot: Slot, plan: NodePlan, journal: Journal, recording: Recording, stop: threading.Event
     ) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from raykeeper.errors import RaykeeperError
-from raykeeper.launch.python_call import python_call
+from raykeeper.host.python_call import python_call
 from raykeeper.launch.slurm import controller
 from raykeeper.launch.slurm.allocation import SENT_FOR_NODES, Allocation
 

@@ -1,0 +1,1 @@
+"""`start --peers`: the head follows the Redis primary that Sentinel elects."""

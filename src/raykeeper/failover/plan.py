@@ -1,0 +1,184 @@
+"""What `start --peers` settles, or refuses, before any process starts."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from raykeeper.archive.permissions import explain_denial
+from raykeeper.errors import RaykeeperError, UsageError
+from raykeeper.failover.addresses import UnresolvedError, resolve
+from raykeeper.failover.peering import PORTS_USED, Peering, key_from
+from raykeeper.raycompat import failover as ray
+from raykeeper.raycompat.auth import find_token
+from raykeeper.raycompat.install import find_ray, ray_version
+from raykeeper.raycompat.layout import default_temp_dir
+from raykeeper.raycompat.options import DEFAULT_GCS_PORT, StartOptions, dashboard_endpoint, worker_words
+from raykeeper.supervise.plan import NodePlan, make_plan
+
+_SERVERS = ("valkey-server", "redis-server")
+_OLDEST_SERVER = (6, 2)
+_SHORTEST_SECRET = 16
+_INSTALL = "Run `apt-get install redis-server`, or without root `conda install -c conda-forge valkey-server`."
+_NOT_WITH_PEERS = {
+    "--head": "the peers choose their head",
+    "--address": "every machine finds the head by itself",
+    "--redis-password": "raykeeper runs a Redis of its own",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    names: Sequence[str]
+    cluster: str
+    ray_words: Sequence[str] = ()
+    secret_file: Path | None = None
+    state_dir: Path | None = None
+    down_after: float = 2.0
+    warm_standby: bool = True
+
+
+@dataclass(frozen=True)
+class PeerPlan:
+    peering: Peering
+    worker: NodePlan
+    head: NodePlan | None = None  # None on a machine that is only a worker.
+    server: str = ""
+    state_dir: Path = Path()
+    is_warm: bool = False
+
+
+def make_peering(request: Request, ray_program: Path | None) -> Peering:
+    options = StartOptions(tuple(request.ray_words))
+    given = options.given()
+    for name in given.keys() & _NOT_WITH_PEERS.keys():
+        raise UsageError(f"Leave {name} out: with --peers, {_NOT_WITH_PEERS[name]}.")
+    port = given.get("--port", str(DEFAULT_GCS_PORT))
+    if not port.isdecimal() or not 0 < int(port) <= (1 << 16) - PORTS_USED:
+        raise UsageError(
+            f"With --peers, --port is the first of {PORTS_USED} fixed ports, and cannot be {port}."
+        )
+    if importlib.util.find_spec("redis") is None:
+        raise RaykeeperError("--peers needs the Python package redis. Run `pip install 'redis>=5'`.")
+    key = key_from(read_secret(request.secret_file, os.environ), request.cluster)
+    peers, ip = resolve(request.names, given.get("--node-ip-address"))
+    return Peering(
+        cluster=request.cluster,
+        peers=peers,
+        ip=ip,
+        port=int(port),
+        key=key,
+        down_after=request.down_after,
+        dashboard=dashboard_endpoint(StartOptions(("--head", *options.words))),
+        ray_version=".".join(map(str, (ray_program and ray_version(ray_program)) or ())),
+    )
+
+
+def plan_when_resolved(
+    request: Request, stop: threading.Event, say: Callable[[str], None]
+) -> PeerPlan | None:
+    """None if told to stop first."""
+    said = ""
+    while True:
+        try:
+            return make_peer_plan(request)
+        except UnresolvedError as error:
+            if said != (said := f"{error} Waiting for it."):
+                say(said)
+        if stop.wait(1):
+            return None
+
+
+def make_peer_plan(request: Request) -> PeerPlan:
+    if os.environ.get("RAY_REDIS_ADDRESS"):
+        raise UsageError("Unset RAY_REDIS_ADDRESS: with --peers, raykeeper runs a Redis of its own.")
+    program = find_ray()
+    peering, options = make_peering(request, program), StartOptions(tuple(request.ray_words))
+    temp_dir = options.given().get("--temp-dir") or str(default_temp_dir())
+    here = f"--node-ip-address={peering.ip}"
+    # A worker that is given no temp dir takes its head's.
+    joining = (f"--address={peering.address}", here, f"--temp-dir={temp_dir}", *worker_words(options))
+    worker = _with(
+        make_plan(joining, cluster=request.cluster, state_dir=None),
+        ray.node_environment(os.environ, peering.ip),
+    )
+    if not peering.is_peer:
+        return PeerPlan(peering, worker)
+    words = ray.head_words(
+        options,
+        port=peering.gcs_port,
+        dashboard_port=peering.gateway_port,
+        agent_port=peering.head_agent_port,
+        temp_dir=f"{temp_dir.rstrip('/')}-head",
+    )
+    head = make_plan((*words, here), cluster=request.cluster, state_dir=None)
+    head = _with(
+        head, ray.node_environment(os.environ, peering.ip) | ray.storage_environment(peering.door_port)
+    )
+    if peering.dashboard:
+        host, port = peering.dashboard
+        selector = ray.selector_avoiding(peering.ip, ray_version(program))
+        head = dataclasses.replace(
+            head,
+            gateway=True,
+            gateway_address=f"{'127.0.0.1' if host in ('0.0.0.0', '::') else host}:{port}",
+            gateway_options=(f"--place-jobs={json.dumps(selector)}",) if selector else (),
+        )
+    is_warm = request.warm_standby and ray.can_stand_by(program)
+    return PeerPlan(peering, worker, head, find_server(), _prepare_state_dir(request, peering.ip), is_warm)
+
+
+def read_secret(file: Path | None, environ: Mapping[str, str]) -> str:
+    if file is None:
+        secret = find_token({**environ, "RAY_AUTH_MODE": "token"})  # It serves even with Ray's auth off.
+    elif file.stat().st_mode & 0o077:
+        raise RaykeeperError(f"Other users can read the secret in {file}. Run `chmod 600` on it.")
+    else:
+        secret = file.read_text(errors="replace").strip()
+    if not secret or len(secret) < _SHORTEST_SECRET:
+        raise RaykeeperError(
+            f"--peers needs a secret of at least {_SHORTEST_SECRET} characters, the same on every machine. "
+            "Make one with `mkdir -p ~/.ray; (umask 077; openssl rand -hex 32 > ~/.ray/auth_token)` and copy "
+            "it to the others. RAY_AUTH_TOKEN and --secret-file do too."
+        )
+    return secret
+
+
+def find_server() -> str:
+    found = next(filter(None, map(shutil.which, _SERVERS)), None)
+    if found is None:
+        raise RaykeeperError(
+            f"A peer needs Redis or Valkey, and PATH has no {' or '.join(_SERVERS)}. {_INSTALL}"
+        )
+    said = subprocess.run([found, "--version"], capture_output=True, text=True, errors="replace").stdout
+    version = re.search(r"v=(\d+)\.(\d+)", said)
+    if not version or (int(version[1]), int(version[2])) < _OLDEST_SERVER:
+        raise RaykeeperError(
+            f"A peer needs Redis 6.2 or later, or Valkey, and {found} is neither. {_INSTALL}"
+        )
+    return os.path.abspath(found)
+
+
+def _with(plan: NodePlan, environment: Mapping[str, str]) -> NodePlan:
+    return dataclasses.replace(plan, environment={**plan.environment, **environment})
+
+
+def _prepare_state_dir(request: Request, ip: str) -> Path:
+    home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "raykeeper")
+    # Peers may share a home, and must not share their state.
+    path = (request.state_dir or home).absolute() / f"{request.cluster}-{ip}"
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.chmod(0o700)
+    except PermissionError:
+        raise RaykeeperError(explain_denial("write to", path, "--state-dir")) from None
+    return path

@@ -1,0 +1,112 @@
+"""`raykeeper start --peers` from beginning to end: a worker, a head when elected, and their steward."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+
+from raykeeper.collect.collector import Outcome
+from raykeeper.errors import RaykeeperError
+from raykeeper.failover.handover import hand_over
+from raykeeper.failover.head import HeadSupervisor
+from raykeeper.failover.plan import PeerPlan
+from raykeeper.failover.steward import Steward
+from raykeeper.supervise.journal import Journal
+from raykeeper.supervise.service import Service, Stop
+from raykeeper.supervise.slots import claim, claim_slot
+from raykeeper.supervise.supervisor import Supervisor
+
+HELPERS_ROLE = "peer"
+_HANDOVER_SECONDS = 4.0
+
+
+class PeerService:
+    def __init__(self, plan: PeerPlan) -> None:
+        """Claims this machine's slots."""
+        self.plan = plan
+        self._identity = f"{HELPERS_ROLE} {plan.peering.port}"
+        self._helpers_slot = claim(
+            self._identity, f"{plan.peering.cluster}-{HELPERS_ROLE}", only_one="machine"
+        )
+        self._head_slot = claim_slot(plan.head) if plan.head else None
+        self.worker_slot = claim_slot(plan.worker)
+
+    def run(
+        self, service: Service, stop: Stop, say: Callable[[str], None], finished: Callable[[Outcome], None]
+    ) -> None:
+        """`service` is the worker's."""
+        plan, head_slot = self.plan, self._head_slot
+        own_exports = bool(plan.head and plan.head.own_exports)
+        with service.recording(self.worker_slot, stop, say, finished, own_exports=own_exports) as (
+            journal,
+            recording,
+        ):
+            service.occupy(self._helpers_slot, self._identity)
+            steward = Steward(plan, self._helpers_slot, head_slot, journal)
+            leave = threading.Event()
+            supervisors = [Supervisor(self.worker_slot, plan.worker, journal, recording, leave)]
+            service.serve_metrics(recording, supervisors[0])
+            head = None
+            if plan.head and head_slot:
+                service.occupy(head_slot, plan.head.identity)
+                its_journal = Journal({"cluster": plan.peering.cluster, "role": "head"}, say, service.webhook)
+                head = HeadSupervisor(head_slot, plan, plan.head, steward, its_journal, recording, leave)
+                supervisors.append(head)
+            self._keep(steward, supervisors, head, stop, leave, journal)
+            if head_slot:
+                head_slot.update(supervisor=None, restart_count=0, restarts=())
+
+    def _keep(
+        self,
+        steward: Steward,
+        supervisors: list[Supervisor],
+        head: HeadSupervisor | None,
+        stop: Stop,
+        leave: threading.Event,
+        journal: Journal,
+    ) -> None:
+        """A fault of our own raises at once, and leaves everything running for the next supervisor."""
+        errors: list[BaseException] = []
+
+        def in_thread(work: Callable[[], None]) -> threading.Thread:
+            def guarded() -> None:
+                try:
+                    work()
+                except BaseException as error:
+                    errors.append(error)
+
+            thread = threading.Thread(target=guarded, daemon=True)
+            thread.start()
+            return thread
+
+        def turn_while(going_on: Callable[[], bool]) -> None:
+            while going_on():
+                steward.turn(head.wake if head else lambda: None)
+                for error in errors:
+                    if not isinstance(error, RaykeeperError):
+                        raise error
+
+        threads = [in_thread(supervisor.run) for supervisor in supervisors]
+        turn_while(lambda: not (stop.is_set() or errors))
+        if steward.mandate.verdict == "grant":
+            handing, deadline = (
+                in_thread(lambda: self._hand_over(steward, journal)),
+                time.monotonic() + _HANDOVER_SECONDS,
+            )
+            turn_while(lambda: handing.is_alive() and time.monotonic() < deadline)
+        leave.set()
+        if head:
+            head.wake()
+        turn_while(lambda: any(thread.is_alive() for thread in threads))
+        steward.stop()
+        for error in errors:
+            raise error
+
+    def _hand_over(self, steward: Steward, journal: Journal) -> None:
+        peering = self.plan.peering
+        try:
+            heir = hand_over(peering, sights=steward.sights)
+            journal.note("peers", f"Handed the head over to {peering.name_of(heir)}.")
+        except RaykeeperError as error:
+            journal.note("peers", f"Stopping without a handover. {error}")

@@ -1,0 +1,78 @@
+"""What one machine has seen of the peers, as frozen records."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+# `refused`: the machine is up and the program is not. `stranger`: it has other credentials.
+Absence = Literal["unasked", "silent", "refused", "stranger"]
+
+
+@dataclass(frozen=True)
+class Replica:
+    ip: str
+    offset: int
+    lag: int  # Seconds since it last acknowledged.
+
+
+@dataclass(frozen=True)
+class RedisSight:
+    is_open: bool
+    follows: str | None = None  # None for a primary.
+    is_linked: bool = False
+    unlinked_for: int = -1  # Negative if it has not been linked since it started.
+    beat: int = 0  # The primary counts this up. Unlike Redis's offsets, it survives a restart. 0 is empty.
+    offset: int = 0
+    replicas: tuple[Replica, ...] = ()
+    handing_over: str | None = None  # The primary that has been asked to step down.
+
+
+@dataclass(frozen=True)
+class SentinelSight:
+    primary: str
+    epoch: int = 0
+    suspects: bool = False
+    is_failing_over: bool = False
+    is_tilted: bool = False  # After a freeze, it does nothing for 30 s.
+
+
+@dataclass(frozen=True)
+class PeerSight:
+    redis: RedisSight | Absence = "unasked"
+    sentinel: SentinelSight | Absence = "unasked"
+
+    @property
+    def answers(self) -> bool:
+        return isinstance(self.redis, RedisSight) or isinstance(self.sentinel, SentinelSight)
+
+    @property
+    def is_gone(self) -> bool:
+        """Its machine is off, cut off or frozen."""
+        return self.redis == self.sentinel == "silent"
+
+
+@dataclass(frozen=True)
+class Sights:
+    peers: Mapping[str, PeerSight]
+    names: Mapping[str, str] = field(default_factory=dict)
+    minority_for: float = 0.0  # How long no majority has answered.
+
+    @property
+    def redises(self) -> dict[str, RedisSight]:
+        return {ip: peer.redis for ip, peer in self.peers.items() if isinstance(peer.redis, RedisSight)}
+
+    @property
+    def sentinels(self) -> dict[str, SentinelSight]:
+        return {
+            ip: peer.sentinel for ip, peer in self.peers.items() if isinstance(peer.sentinel, SentinelSight)
+        }
+
+    @property
+    def elected(self) -> SentinelSight | None:
+        """The word of the latest election, as among Sentinels themselves."""
+        return max(self.sentinels.values(), key=lambda one: (one.epoch, one.primary), default=None)
+
+    def name(self, ip: str) -> str:
+        return self.names.get(ip, ip)

@@ -1,0 +1,122 @@
+"""Joins pairs of TCP connections, and can cut them all at once."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Awaitable, Callable
+from typing import cast
+
+_CONNECT_SECONDS = 3
+_HANDSHAKE_SECONDS = 30
+_OUT_OF_DESCRIPTORS_PAUSE = 0.5
+
+
+class _End(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, ends: set[_End]) -> None:
+        self.other = self
+        self.has_finished = False
+        self._ends = ends
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.transport.pause_reading()  # Until the other end exists.
+        self._ends.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        self.other.transport.write(data)
+
+    def eof_received(self) -> bool:
+        self.has_finished = True
+        with contextlib.suppress(OSError):
+            self.other.transport.write_eof()
+        return not self.other.has_finished
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._ends.discard(self)
+        if error:
+            self.other.transport.abort()
+        else:
+            self.other.transport.close()
+
+    def pause_writing(self) -> None:
+        self.other.transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        self.other.transport.resume_reading()
+
+
+class Splicer:
+    """`reach` gives the far end for a connection, or None to hang up on it."""
+
+    def __init__(
+        self, listener: socket.socket, reach: Callable[[socket.socket], Awaitable[socket.socket | None]]
+    ) -> None:
+        self._listener = listener
+        self._reach = reach
+        self._ends: set[_End] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self) -> None:
+        self._listener.setblocking(False)
+        while True:
+            try:
+                near, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+            except OSError:
+                await asyncio.sleep(_OUT_OF_DESCRIPTORS_PAUSE)
+                continue
+            self._tasks.add(task := asyncio.create_task(self._join(near)))
+            task.add_done_callback(self._tasks.discard)
+
+    def cut_all(self) -> None:
+        """A peer that has vanished closes nothing, so its clients would wait for ever."""
+        for end in list(self._ends):
+            end.transport.abort()
+
+    async def _join(self, near: socket.socket) -> None:
+        try:
+            far = await asyncio.wait_for(self._reach(near), _HANDSHAKE_SECONDS)
+        except (OSError, asyncio.TimeoutError):
+            far = None
+        if far is None:
+            near.close()
+            return
+        one, other = _End(self._ends), _End(self._ends)
+        for end, connection in ((one, near), (other, far)):
+            with contextlib.suppress(OSError):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await asyncio.get_running_loop().connect_accepted_socket(lambda end=end: end, connection)  # type: ignore[misc]
+        one.other, other.other = other, one
+        for end in (one, other):
+            if end.other.transport.is_closing():
+                end.transport.abort()
+            end.transport.resume_reading()
+
+
+async def connect(host: str, port: int) -> socket.socket:
+    connection = socket.socket()
+    try:
+        connection.setblocking(False)
+        await asyncio.wait_for(
+            asyncio.get_running_loop().sock_connect(connection, (host, port)), _CONNECT_SECONDS
+        )
+    except BaseException as error:
+        connection.close()
+        raise TimeoutError if isinstance(error, asyncio.TimeoutError) else error from None
+    return connection
+
+
+async def receive(connection: socket.socket, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        if not (more := await asyncio.get_running_loop().sock_recv(connection, count - len(data))):
+            raise ConnectionResetError
+        data += more
+    return data
+
+
+async def send(connection: socket.socket, data: bytes) -> None:
+    await asyncio.get_running_loop().sock_sendall(connection, data)
