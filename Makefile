@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # Extra arguments for pytest or the benchmarks: make test ARGS='-k archive -x'
 ARGS ?=
+SEED ?= 1
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
@@ -12,7 +13,7 @@ DEBIAN_TOOLS := ip:iproute2 ss:iproute2 nsenter:util-linux setpriv:util-linux un
 # The same, from conda-forge.
 CONDA_TOOLS := minio:minio-server docker-compose:docker-compose
 
-.PHONY: help demo test lint test-system bench debian-tools conda-tools
+.PHONY: help demo test lint test-system test-long faults bench debian-tools conda-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' Makefile
@@ -30,7 +31,13 @@ lint: .venv/.has-dev ## Check style, types and the direction of imports
 	$(BIN)/lint-imports
 
 test-system: .venv/.has-dev debian-tools conda-tools .tools/wheels ## Run the tests that need root or outside tools
-	$(BIN)/python -m pytest -m system -rsfE $(ARGS)
+	$(BIN)/python -m pytest -m "system and not long" -rsfE $(ARGS)
+
+test-long: .venv/.has-dev debian-tools conda-tools .tools/wheels ## Run the system tests that CI has no time for
+	$(BIN)/python -m pytest -m long -rsfE $(ARGS)
+
+faults: .venv/.has-dev debian-tools ## Put a cluster with --peers through 50 faults; SEED=2 draws others
+	FAULT_SEED=$(SEED) $(BIN)/python -m benchmarks faults
 
 bench: .venv/.has-dev ## Measure raykeeper against its targets
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -6,7 +6,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import collector, machines, pages, reading, serving, state, supervisor
+from benchmarks import collector, failover, machines, pages, reading, serving, state, supervisor
 from tests.testbed.isolation import enter_private_network, use_private_environment
 from tests.testbed.tools import Unavailable
 
@@ -31,6 +31,9 @@ BENCHMARKS = {
     "lost": supervisor.lost_machine,
     "footprint": supervisor.footprint,
     "throughput": supervisor.throughput,
+    "faults": failover.faults,
+    "calm": failover.busy_but_calm,
+    "forwarding": failover.throughput,
 }
 
 

@@ -30,7 +30,7 @@ ray.init(address="auto")
 work = lambda: (print("working"), time.sleep(999))
 ray.get(ray.remote(resources={"worker": 1}, max_retries=0)(work).remote())
 """
-_THROUGHPUT = """
+THROUGHPUT = """
 import ray, time
 ray.init(address="auto")
 nothing = ray.remote(lambda: None)
@@ -110,7 +110,7 @@ def footprint(scratch: Path) -> Figures:
 
 def throughput(scratch: Path) -> Figures:
     def rate(machine: Machine) -> float:
-        return float(machine.run("python", "-c", _THROUGHPUT, timeout=300).stdout.split()[-1])
+        return float(machine.run("python", "-c", THROUGHPUT, timeout=300).stdout.split()[-1])
 
     bare, ours = [], []
     with Network(scratch / "network") as network:

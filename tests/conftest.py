@@ -20,6 +20,7 @@ _HAS_PRIVATE_NETWORK = pytest.StashKey[bool]()
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "system: needs root or an outside tool; run by `make test-system`")
+    config.addinivalue_line("markers", "long: a system test that CI has no time for; run by `make test-long`")
     # Parallel workers start inside this namespace. As root, each then makes one of its own.
     config.stash[_HAS_PRIVATE_NETWORK] = enter_private_network()
     home = tempfile.TemporaryDirectory(prefix="raykeeper-test-home-")

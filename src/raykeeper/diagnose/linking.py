@@ -98,7 +98,8 @@ def _under_the_head(evidence: Evidence, findings: list[Finding]) -> list[Finding
 
 
 def _with_failover(found: Finding, evidence: Evidence) -> Finding:
-    if found.time is None or not any(node.is_head and node.id == found.node for node in evidence.nodes):
+    is_head = any(node.is_head and node.id == found.node for node in evidence.nodes)
+    if found.time is None or not (is_head or found.cause == "node-lost"):
         return found
     # A head that was cut off finds that out at about the time that the others elect another.
     gaps = {abs(said.time - found.time): said for said in evidence.promotions if said.time}

@@ -33,7 +33,7 @@ from raykeeper.supervise.supervisor import Supervisor
 
 _POLL = 0.02
 _STANDBY_SECONDS, _BETWEEN_STANDBYS = 60, 5.0
-_BURIAL_SECONDS = 30
+_BURIAL_ROUNDS = 3
 _STARTS_BEFORE_PASSING_ON = 3
 _WARM_FAILURES_ALLOWED = 2
 
@@ -99,7 +99,7 @@ class HeadSupervisor(Supervisor):
         if self._node is None or not self._release_standby(self._node, gone, reason):
             self._dismiss_standby()
             self._node = super()._start()
-        threading.Thread(target=self._bury, args=(gone, reason), daemon=True).start()
+        threading.Thread(target=self._bury, args=(self._node, reason), daemon=True).start()
         return self._node
 
     def _await_mandate(self) -> None:
@@ -162,18 +162,18 @@ class HeadSupervisor(Supervisor):
             os.close(self._orders)
             self._orders = None
 
-    def _bury(self, gone: list[str], reason: str) -> None:
-        """Ray would take a minute to give up on a machine. A standby has done this already."""
-        deadline = time.monotonic() + _BURIAL_SECONDS
-        while gone and self._in_office and time.monotonic() < deadline:
-            address = f"{self._peering.ip}:{self._peering.gcs_port}"
-            with (
-                contextlib.suppress(GcsError),
-                contextlib.closing(Gcs(address, self._plan.environment)) as gcs,
-            ):
-                ray.bury(gcs, [ip for ip in gone if self._steward.sights.peers[ip].is_gone], reason)
-                return
-            time.sleep(0.1)
+    def _bury(self, node: Node, reason: str) -> None:
+        """Ray would take up to a minute to give up on the old head and its machine, and place no group."""
+        address, rounds = f"{self._peering.ip}:{self._peering.gcs_port}", 0
+        while self._node is node and rounds < _BURIAL_ROUNDS:
+            peers = self._steward.sights.peers
+            try:
+                with contextlib.closing(Gcs(address, self._plan.environment)) as gcs:
+                    ray.bury(gcs, [ip for ip, peer in peers.items() if peer.is_gone], reason, peers)
+                rounds += 1
+                time.sleep(1)
+            except GcsError:
+                time.sleep(0.1)
 
     def _watch(self, node: Node, observer: Observer) -> tuple[Fault, Observation]:
         self._failed_starts = 0

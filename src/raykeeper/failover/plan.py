@@ -107,10 +107,8 @@ def make_peer_plan(request: Request) -> PeerPlan:
     here = f"--node-ip-address={peering.ip}"
     # A worker that is given no temp dir takes its head's.
     joining = (f"--address={peering.address}", here, f"--temp-dir={temp_dir}", *worker_words(options))
-    worker = _with(
-        make_plan(joining, cluster=request.cluster, state_dir=None),
-        ray.node_environment(os.environ, peering.ip),
-    )
+    settings = ray.node_environment(os.environ, peering.ip)
+    worker = make_plan(joining, cluster=request.cluster, state_dir=None).with_environment(settings)
     if not peering.is_peer:
         return PeerPlan(peering, worker)
     words = ray.head_words(
@@ -121,9 +119,7 @@ def make_peer_plan(request: Request) -> PeerPlan:
         temp_dir=f"{temp_dir.rstrip('/')}-head",
     )
     head = make_plan((*words, here), cluster=request.cluster, state_dir=None)
-    head = _with(
-        head, ray.node_environment(os.environ, peering.ip) | ray.storage_environment(peering.door_port)
-    )
+    head = head.with_environment(settings | ray.storage_environment(peering.door_port))
     if peering.dashboard:
         host, port = peering.dashboard
         selector = ray.selector_avoiding(peering.ip, ray_version(program))
@@ -166,10 +162,6 @@ def find_server() -> str:
             f"A peer needs Redis 6.2 or later, or Valkey, and {found} is neither. {_INSTALL}"
         )
     return os.path.abspath(found)
-
-
-def _with(plan: NodePlan, environment: Mapping[str, str]) -> NodePlan:
-    return dataclasses.replace(plan, environment={**plan.environment, **environment})
 
 
 def _prepare_state_dir(request: Request, ip: str) -> Path:

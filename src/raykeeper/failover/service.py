@@ -12,6 +12,7 @@ from raykeeper.failover.handover import hand_over
 from raykeeper.failover.head import HeadSupervisor
 from raykeeper.failover.plan import PeerPlan
 from raykeeper.failover.steward import Steward
+from raykeeper.raycompat.failover import beside_a_head
 from raykeeper.supervise.journal import Journal
 from raykeeper.supervise.service import Service, Stop
 from raykeeper.supervise.slots import claim, claim_slot
@@ -45,7 +46,11 @@ class PeerService:
             service.occupy(self._helpers_slot, self._identity)
             steward = Steward(plan, self._helpers_slot, head_slot, journal)
             leave = threading.Event()
-            supervisors = [Supervisor(self.worker_slot, plan.worker, journal, recording, leave)]
+            worker = plan.worker
+            if plan.head:
+                shim = beside_a_head(worker.environment, worker.options, self._helpers_slot.folder / "shim")
+                worker = worker.with_environment(shim)
+            supervisors = [Supervisor(self.worker_slot, worker, journal, recording, leave)]
             service.serve_metrics(recording, supervisors[0])
             head = None
             if plan.head and head_slot:

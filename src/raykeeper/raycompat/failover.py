@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
+import socket
 import sysconfig
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import msgspec
 
+from raykeeper.raycompat.environment import SHIM_SOURCE
 from raykeeper.raycompat.gcs import Gcs
 from raykeeper.raycompat.install import ray_version
 from raykeeper.raycompat.options import StartOptions, with_system_config
@@ -55,6 +58,21 @@ def node_environment(environ: Mapping[str, str], ip: str) -> dict[str, str]:
     return {**settings, "RAY_OVERRIDE_LABELS": json.dumps({**labels, MACHINE_LABEL: ip})}
 
 
+def beside_a_head(environ: Mapping[str, str], worker: StartOptions, folder: Path) -> dict[str, str]:
+    """Of two nodes on a host, `ray.init()` joins the head unless it is given the other's temp dir.
+
+    The worker's job agent calls it too, and would then read the wrong logs and die with the head.
+    """
+    folder.mkdir(exist_ok=True)
+    shutil.copyfile(SHIM_SOURCE, folder / "draft")
+    (folder / "draft").replace(folder / "sitecustomize.py")
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(folder), environ.get("PYTHONPATH")))),
+        "RAYKEEPER_PEER_ADDRESS": worker.given()["--address"],
+        "RAYKEEPER_PEER_TEMP_DIR": worker.given()["--temp-dir"],
+    }
+
+
 def storage_environment(redis_port: int) -> dict[str, str]:
     return {"RAY_REDIS_ADDRESS": f"127.0.0.1:{redis_port}", "RAY_external_storage_namespace": _NAMESPACE}
 
@@ -85,7 +103,18 @@ def can_stand_by(ray: Path) -> bool:
     return is_beside_us and (ray_version(ray) or ())[:2] in _STANDBY_TESTED_ON
 
 
-def bury(gcs: Gcs, ips: Collection[str], reason: str) -> None:
-    for node in gcs.nodes():
-        if node.is_alive and node.ip in ips:
+def bury(gcs: Gcs, gone: Collection[str], reason: str, suspects: Collection[str] = ()) -> None:
+    """Mark dead the nodes on machines that are `gone`, and those on `suspects` whose raylet has ended."""
+    for node in (node for node in gcs.nodes() if node.is_alive):
+        if node.ip in gone:
             gcs.mark_dead(node.id, f"raykeeper: {reason}")
+        elif node.ip in suspects and _refuses(node.ip, node.port):
+            gcs.mark_dead(node.id, "raykeeper: Its raylet was gone when a new head started.")
+
+
+def _refuses(ip: str, port: int) -> bool:
+    try:
+        socket.create_connection((ip, port), 0.3).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False

@@ -46,6 +46,7 @@ class HeadNode(NamedTuple):
 class KnownNode(NamedTuple):
     id: str
     ip: str
+    port: int
     is_alive: bool
 
 
@@ -104,7 +105,8 @@ class Gcs:
     def nodes(self) -> list[KnownNode]:
         known = map(Message, self._call(_NODES, "GetAllNodeInfo").strings[2])
         return [
-            KnownNode(info.string(1).hex(), info.string(2).decode(), info.numbers[7] == 0) for info in known
+            KnownNode(info.string(1).hex(), info.string(2).decode(), info.numbers[5], info.numbers[7] == 0)
+            for info in known
         ]
 
     def mark_dead(self, node_id: str, reason: str) -> None:

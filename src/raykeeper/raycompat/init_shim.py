@@ -1,5 +1,7 @@
 """Lets `ray.init(num_cpus=...)` join the cluster of `raykeeper run`, where Ray would raise.
 
+On a peer of `start --peers`, it makes the worker node's own drivers join that node, not the head beside it.
+
 This file is copied, as sitecustomize.py, to a directory at the front of the command's PYTHONPATH.
 It then runs in every Python that the command starts, whatever its version and packages, so it uses
 only the standard library and old syntax. Imported under its own name it does nothing.
@@ -24,8 +26,10 @@ OPTIONS = {
 }
 
 
-def joins_our_cluster(address: object, environ: "dict[str, str]") -> bool:
-    ours = environ.get("RAYKEEPER_RUN_ADDRESS")
+def joins_our_cluster(
+    address: object, environ: "dict[str, str]", variable: str = "RAYKEEPER_RUN_ADDRESS"
+) -> bool:
+    ours = environ.get(variable)
     if address is None or address == "auto":
         address = environ.get("RAY_ADDRESS")
     if not ours:
@@ -65,6 +69,9 @@ def patch(ray: object) -> None:
                 value = kwargs.pop(name, None)
                 with contextlib.suppress(Exception):
                     sys.stderr.write(warning_for(name, value, given))
+        address = args[0] if args else kwargs.get("address")
+        if joins_our_cluster(address, dict(os.environ), "RAYKEEPER_PEER_ADDRESS"):
+            kwargs.setdefault("_temp_dir", os.environ.get("RAYKEEPER_PEER_TEMP_DIR"))
         return original(*args, **kwargs)
 
     vars(ray)["init"] = init

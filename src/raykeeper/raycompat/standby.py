@@ -63,13 +63,13 @@ def _bury_in_private(order: Order, start_gcs: Any, options: dict[str, Any]) -> N
     So a first GCS, which nobody can find, strikes them off.
     """
     claim = PortClaim(1)
-    log = os.path.join(options["log_dir"], "raykeeper-burial.log")
+    log = os.path.join(options["log_dir"], "raykeeper-burial")
     with tempfile.TemporaryDirectory(dir=options["session_dir"]) as elsewhere:
         where = {
             "log_dir": elsewhere,
             "session_dir": elsewhere,
-            "stdout_filepath": log,
-            "stderr_filepath": log,
+            "stdout_filepath": f"{log}.out",
+            "stderr_filepath": f"{log}.err",
         }
         process = start_gcs(gcs_server_port=claim.ports[0], **where).process
         deadline = time.monotonic() + _BURIAL_SECONDS

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import resource
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from raykeeper.archive.keys import check_cluster_name
@@ -68,6 +68,9 @@ class NodePlan:
     @property
     def argv(self) -> list[str]:
         return [*(self.program or [str(self.ray)]), "start", *self.options.words]
+
+    def with_environment(self, more: Mapping[str, str]) -> NodePlan:
+        return replace(self, environment={**self.environment, **more})
 
     def without_secrets(self, text: str) -> str:
         secrets = (
