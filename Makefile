@@ -8,10 +8,12 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 
 # PROGRAM:PACKAGE, for each program that the system tests need from Debian.
 DEBIAN_TOOLS := ip:iproute2 ss:iproute2 nsenter:util-linux setpriv:util-linux unshare:util-linux \
-	dockerd:docker.io systemd-analyze:systemd redis-server:redis-server chromium:chromium \
+	redis-server:redis-server chromium:chromium \
 	slurmctld:slurmctld slurmd:slurmd sbatch:slurm-client munged:munge ps:procps
 # The same, from conda-forge.
-CONDA_TOOLS := minio:minio-server docker-compose:docker-compose
+CONDA_TOOLS := minio:minio-server
+test-long: DEBIAN_TOOLS += dockerd:docker.io systemd-analyze:systemd
+test-long: CONDA_TOOLS += docker-compose:docker-compose
 
 .PHONY: help demo test lint test-system test-long faults bench debian-tools conda-tools
 
@@ -30,7 +32,7 @@ lint: .venv/.has-dev ## Check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-system: .venv/.has-dev debian-tools conda-tools .tools/wheels ## Run the tests that need root or outside tools
+test-system: .venv/.has-dev debian-tools conda-tools ## Run the tests that need root or outside tools
 	$(BIN)/python -m pytest -m "system and not long" -rsfE $(ARGS)
 
 test-long: .venv/.has-dev debian-tools conda-tools .tools/wheels ## Run the system tests that CI has no time for

@@ -195,3 +195,10 @@ def test_slurms_end_explains_the_kills_that_followed_and_not_an_earlier_crash():
         "slurm-time-limit",
         "native-crash",
     ]
+
+
+@pytest.mark.parametrize(("elected_at", "is_told"), [(104, True), (80, False), (200, False)])
+def test_a_lost_head_is_told_with_the_election_that_followed(elected_at, is_told):
+    promotions = [said("The peers have elected b.", elected_at)]
+    (found,) = diagnose(Evidence("run", nodes=[lost(HEAD, 100)], promotions=promotions))
+    assert ("elected b" in found.summary) is is_told

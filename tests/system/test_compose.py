@@ -9,6 +9,8 @@ from tests.testbed.docker import BASE_IMAGE, docker_engine
 from tests.testbed.tools import PROJECT, require_tool
 from tests.testbed.waiting import wait_until
 
+pytestmark = pytest.mark.long
+
 NODES = ["ray-head-1", "ray-worker-1", "ray-worker-2"]
 _SETTINGS = {
     "BASE_IMAGE": BASE_IMAGE,

@@ -26,7 +26,9 @@ def submit(machine, factor):
     )
 
 
-@pytest.mark.parametrize("with_redis", [False, True], ids=["without-redis", "with-redis"])
+@pytest.mark.parametrize(
+    "with_redis", [False, pytest.param(True, marks=pytest.mark.long)], ids=["without-redis", "with-redis"]
+)
 def test_an_old_jobs_page_shows_its_log(network, with_redis):
     env = {}
     if with_redis:

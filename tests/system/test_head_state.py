@@ -54,6 +54,7 @@ def test_the_embedded_store_keeps_jobs_and_actors_through_a_kill_and_a_power_los
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_the_gcs_is_restarted_when_redis_restarts_or_hangs_under_it(network):
     server = require_tool("redis-server")
     store = network.add("redis")

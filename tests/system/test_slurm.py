@@ -121,6 +121,7 @@ def test_two_jobs_share_the_nodes_and_one_fails_and_one_is_cancelled(slurm):
 
 
 @pytest.mark.parametrize("slurm", ["linuxproc"], indirect=True)
+@pytest.mark.long
 def test_the_time_limit_ends_a_stubborn_job_that_srun_started_on_every_node(slurm):
     job = slurm.submit("srun raykeeper run -- python job.py stubborn", *SHAPE, "--time=10")
     job.wait_for_output(f"began {BOTH}")

@@ -98,6 +98,7 @@ def test_a_worker_comes_back_from_every_fault(network):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_a_head_comes_back_and_its_worker_rejoins(network):
     head_machine, machine = network.add("head"), network.add("worker")
     head = SupervisedNode(head_machine, *rays.head_options(head_machine, dashboard=True))
@@ -147,6 +148,7 @@ def test_ray_outlives_its_supervisor_and_is_adopted(network):
     finish(head)
 
 
+@pytest.mark.long
 def test_a_host_that_is_only_busy_is_left_alone(network):
     machine = network.add("head")
     head = SupervisedNode(machine, *rays.head_options(machine, dashboard=True))
@@ -178,6 +180,7 @@ def test_detach_returns_and_stop_ends_that_node_alone(network):
     assert [run["state"] for run in json.loads(machine.run("raykeeper", "ls", "--json").stdout)] == ["ended"]
 
 
+@pytest.mark.long
 def test_what_retrying_cannot_cure_ends_with_one_message(network):
     head_machine, machine = network.add("head"), network.add("worker")
     joining = rays.worker_options(machine, head_machine)

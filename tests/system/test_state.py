@@ -40,7 +40,7 @@ def _has_a_head(archive):
         return None
 
 
-@pytest.mark.parametrize("source", ["export files", "polling alone"])
+@pytest.mark.parametrize("source", ["export files", pytest.param("polling alone", marks=pytest.mark.long)])
 def test_four_failures_among_15000_tasks_outlive_the_machine_and_the_secret_does_not(network, source):
     archive = network.env["RAYKEEPER_ARCHIVE"] = str(network.shared / "archive")
     host = network.add("host")

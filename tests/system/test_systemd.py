@@ -10,6 +10,8 @@ from tests.testbed.docker_systemd import PROGRAMS, SystemdHost
 from tests.testbed.tools import PROJECT
 from tests.testbed.waiting import wait_until
 
+pytestmark = pytest.mark.long
+
 UNIT = "raykeeper.service"
 _SMALL = "--num-cpus=1 --object-store-memory=100000000"
 # There is no journal here, and no test should wait a minute for the watchdog.

@@ -177,6 +177,7 @@ def test_failures_of_work(memory_cgroup, network):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_failures_of_nodes(network):
     cluster = Cluster(network)
     harms = {

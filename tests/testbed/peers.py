@@ -224,12 +224,19 @@ class Peers:
         return wait_until(found, 120, f"the workload's next {what}", interval=0.3)
 
     def _audit(self) -> int:
-        asked = time.time()
-        (self.network.shared / "audit").touch()
-        audit = self._next("audit", asked)
+        audits = []
+
+        def has_every_node() -> bool:
+            asked = time.time()
+            (self.network.shared / "audit").touch()
+            audits.append(self._next("audit", asked))
+            return audits[-1]["nodes"] == len(self.supervisors) + 1
+
+        wait_until(has_every_node, 60, "Ray to count each worker and the head", interval=1)
+        audit = audits[-1]
         self._actor, self.written = self._actor or audit["actor"], audit["written"]
         assert (audit["actor"], audit["job"] in ("PENDING", "RUNNING")) == (self._actor, True), audit
-        return audit["lost"]
+        return sum(one["lost"] for one in audits)
 
 
 def draw_faults(seed: int, count: int) -> list[tuple[str, bool]]:

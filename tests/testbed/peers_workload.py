@@ -81,7 +81,8 @@ def audit():
         acknowledged.remove(key)
     pid, count = ray.get(ray.get_actor("counter").add.remote())
     job = JobSubmissionClient("http://127.0.0.1:8265").get_job_status("lasting")
-    report("audit", written=len(expected), lost=len(lost), actor=pid, count=count, job=job.value)
+    nodes = sum(node["Alive"] for node in ray.nodes())
+    report("audit", nodes=nodes, written=len(expected), lost=len(lost), actor=pid, count=count, job=job.value)
 
 
 ray.init(namespace="workload", log_to_driver=False)

@@ -102,10 +102,10 @@ def _with_failover(found: Finding, evidence: Evidence) -> Finding:
     if found.time is None or not (is_head or found.cause == "node-lost"):
         return found
     # A head that was cut off finds that out at about the time that the others elect another.
-    gaps = {abs(said.time - found.time): said for said in evidence.promotions if said.time}
-    if not gaps or min(gaps) > CLOCK_SKEW:
+    delays = {said.time - found.time: said for said in evidence.promotions if said.time}
+    if not (near := [delay for delay in delays if -_MOMENTS < delay < CLOCK_SKEW]):
         return found
-    said = gaps[min(gaps)]
+    said = delays[min(near)]
     return replace(
         found,
         summary=f"{found.summary} {said.text}",

@@ -11,7 +11,7 @@ import redis
 from raykeeper.failover import configs, decisions
 from raykeeper.failover.decisions import Mandate, StoreStep
 from raykeeper.failover.helpers import FORWARDER, REDIS, SENTINEL, Helpers
-from raykeeper.failover.lookout import BEAT, Lookout, redis_of
+from raykeeper.failover.lookout import BEAT, HANDOVER, Lookout, redis_of
 from raykeeper.failover.peering import load_peering, write_privately
 from raykeeper.failover.plan import PeerPlan
 from raykeeper.failover.sights import Sights
@@ -103,7 +103,11 @@ class Steward:
             decisions.why_no_head(sights, me) if is_headless else step.reason if step.action == "wait" else ""
         )
         if elected and decisions.may_write(sights, me) and now - self._beaten_at >= _BEAT_EVERY:
-            self._redis.call("INCRBY", BEAT, 1 if self._beaten_in == elected.epoch else _NEW_PRIMARYS_LEAD)
+            if self._beaten_in == elected.epoch:
+                self._redis.call("INCR", BEAT)
+            else:
+                # An earlier request that this peer step down must not outlast its next election.
+                self._redis.together(("INCRBY", BEAT, _NEW_PRIMARYS_LEAD), ("DEL", HANDOVER))
             self._beaten_at, self._beaten_in = now, elected.epoch
 
     def _commands_for(self, step: StoreStep) -> list[tuple[str | int, ...]]:

@@ -21,7 +21,10 @@ _LAST_WORDS = 1.0
 
 
 class Observer:
-    def __init__(self, node: Node, plan: NodePlan, status: Callable[[], tuple[str, bytes]]) -> None:
+    def __init__(
+        self, node: Node, plan: NodePlan, status: Callable[[], tuple[str, bytes]], *, is_adopted: bool = False
+    ) -> None:
+        self._is_adopted = is_adopted
         self._node = node
         self._plan = plan
         self._status = status
@@ -92,7 +95,12 @@ class Observer:
         head = daemons.GCS in record.parts
         if self._question is None and (raylet.node_id or time.monotonic() - self._changed_at > 10):
             self._question = GcsQuestion(
-                raylet, self._plan.environment, self._status, head=head, gateway=record.gateway
+                raylet,
+                self._plan.environment,
+                self._status,
+                head=head,
+                gateway=record.gateway,
+                has_registered=self._is_adopted,
             )
             self._probe(daemons.GCS if head else daemons.RAYLET, self._question, GCS_INTERVAL)
         for agent in daemons.AGENTS:

@@ -89,6 +89,7 @@ class GcsQuestion:
         *,
         head: bool,
         gateway: Gateway | None,
+        has_registered: bool = False,
     ) -> None:
         self.membership: Membership = "unknown"
         self._raylet = raylet
@@ -97,7 +98,7 @@ class GcsQuestion:
         self._gateway = gateway
         self._write_interval = 0 if head else _WORKER_STATUS_INTERVAL
         self._written_at = -_WORKER_STATUS_INTERVAL
-        self._was_alive = False
+        self._was_alive = has_registered
         self._doubts = 0
 
     def __call__(self) -> bool:

@@ -100,7 +100,8 @@ class Supervisor:
         except OSError as error:
             self._handle(None, Fault("start-failed", "node", f"Cannot start Ray: {error}."), ran_for=None)
             return
-        if not node.record.was_up:
+        is_adopted = node.record.was_up
+        if not is_adopted:
             self.reporter.set("starting")
             fault = self._starter.wait_until_started(node, lambda: self._follow(node))
             self._relay.keep_new()
@@ -109,7 +110,9 @@ class Supervisor:
                 return
             self._announce(node)
         self._ever_up, up_at = True, time.monotonic()
-        with contextlib.closing(Observer(node, self._plan, self.reporter.for_the_gcs)) as observer:
+        with contextlib.closing(
+            Observer(node, self._plan, self.reporter.for_the_gcs, is_adopted=is_adopted)
+        ) as observer:
             fault, observation = self._watch(node, observer)
         self._handle(node, fault, ran_for=time.monotonic() - up_at, observation=observation)
 

@@ -26,14 +26,23 @@ class Interface:
 
 
 def local_interfaces() -> list[Interface]:
-    states = psutil.net_if_stats()
-    return [
-        Interface(name, ipaddress.IPv4Interface(f"{one.address}/{one.netmask or 32}"), state.speed)
-        for name, addresses in psutil.net_if_addrs().items()
-        if (state := states.get(name.partition(":")[0])) and state.isup
-        for one in addresses
-        if one.family == socket.AF_INET
-    ]
+    addresses, states = {}, {}
+    with contextlib.suppress(OSError):  # A sandbox may refuse either.
+        addresses = psutil.net_if_addrs()
+        states = psutil.net_if_stats()
+    found = []
+    for name, ones in addresses.items():
+        state = states.get(name.partition(":")[0])
+        found += [
+            Interface(
+                name,
+                ipaddress.IPv4Interface(f"{one.address}/{one.netmask or 32}"),
+                state.speed if state else 0,
+            )
+            for one in ones
+            if one.family == socket.AF_INET and (state is None or state.isup)
+        ]
+    return found
 
 
 def candidates(interfaces: Sequence[Interface], wanted: str | None) -> list[Interface]:
