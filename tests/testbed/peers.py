@@ -46,6 +46,7 @@ FAULTS = (
     "SIGTERM",
     *(f"kill {name}" for name in PROCESSES),
 )
+_ONLY_ON_HEAD = {"kill GCS": True, "kill head raylet": True, "kill dashboard": True, "kill standby": False}
 # No write may be lost to these. The others can take what had not yet been replicated.
 LOSSLESS = tuple(fault for fault in FAULTS if fault not in (*MACHINE_FAULTS, "kill Redis"))
 
@@ -165,7 +166,7 @@ class Peers:
                 self.start(machine)
 
         def kill(name: str) -> None:
-            for pid in self.pids(victim, name):
+            for pid in wait_until(lambda: self.pids(victim, name), what=f"a {name} to kill"):
                 victim.kill(pid)
             if name == "supervisor":
                 self.supervisors[victim].wait()
@@ -244,4 +245,4 @@ def draw_faults(seed: int, count: int) -> list[tuple[str, bool]]:
     dice, drawn = random.Random(seed), []
     while len(drawn) < count:
         drawn += [(fault, not drawn or dice.random() < 0.6) for fault in dice.sample(FAULTS, len(FAULTS))]
-    return drawn[:count]
+    return [(fault, _ONLY_ON_HEAD.get(fault, hits_head)) for fault, hits_head in drawn[:count]]
