@@ -202,3 +202,11 @@ def test_a_lost_head_is_told_with_the_election_that_followed(elected_at, is_told
     promotions = [said("The peers have elected b.", elected_at)]
     (found,) = diagnose(Evidence("run", nodes=[lost(HEAD, 100)], promotions=promotions))
     assert ("elected b" in found.summary) is is_told
+
+
+def test_a_task_fell_with_its_worker_and_not_with_the_stop_that_followed():
+    stopped = node(
+        ONE, journal=[Said("Told to stop.", Quote("events", 1, ""), 102, "stopping")], last_write=102
+    )
+    died = tasks("WORKER_DIED", workers=("d4" * 28,))
+    assert causes(nodes=[stopped], workers=[worker(-signal.SIGSEGV)], tasks=[died]) == ["native-crash"]

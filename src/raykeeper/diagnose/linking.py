@@ -129,7 +129,10 @@ def _fell_with(worker: Finding, node: Finding) -> bool:
 def _add_tasks(findings: list[Finding], failure: TaskFailure, own: Finding | None) -> None:
     name = f"task {failure.name}" if failure.count == 1 else f"{failure.count} tasks {failure.name}"
     died_with_its_worker = failure.error_type != RAISED and failure.error_type != "RUNTIME_ENV_SETUP_FAILED"
-    for position, root in enumerate(findings):
+    # Its own worker's death comes before its node's, which may just be the cluster's orderly end.
+    for position, root in sorted(
+        enumerate(findings), key=lambda one: set(one[1].workers).isdisjoint(failure.workers)
+    ):
         same_worker = not set(root.workers).isdisjoint(failure.workers)
         if own and own.cause == root.cause and (same_worker or root.cause == "ray-memory-monitor"):
             findings[position] = _absorb(root, own, name)
