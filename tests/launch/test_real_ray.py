@@ -56,7 +56,8 @@ def test_every_way_in_reaches_the_private_cluster_and_nothing_is_left(runs: Runs
         )
         ray.shutdown()
         node = ray.init(address="auto", log_to_driver=False)["node_id"]
-        seen["status"] = "Resources" in cli("status")
+        # There is none until the autoscaler's first report.
+        seen["status"] = any("Resources" in cli("status") for _ in range(30))
         seen["list"] = node in cli("list", "nodes", "--format", "json")
         cli("job", "submit", "--submission-id", "inner", "--", "echo", "from a job")
 

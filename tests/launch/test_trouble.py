@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from raykeeper.errors import RaykeeperError
+from raykeeper.host.owner import OWNER_FILE
 from raykeeper.launch.output import LogFile
 from raykeeper.raycompat.install import find_ray
 from raykeeper.raycompat.layout import COMMAND_OUT
@@ -87,7 +88,7 @@ def test_logs_that_cannot_be_archived_stay_and_the_advice_saves_them(quick: Runs
     assert front.wait() == 4
     assert quick.processes() == []
     (kept,) = quick.temp_parent.iterdir()
-    assert [path.name for path in kept.iterdir()] == ["ray"]
+    assert {path.name for path in kept.iterdir()} == {"ray", OWNER_FILE}
     quick.archive.unlink()
     quick.raykeeper(*shlex.split(advice.partition("with: raykeeper ")[2]))
     assert quick.archived(COMMAND_OUT, "nightly") == b"precious\n"

@@ -199,7 +199,7 @@ class Cluster:
         """File the output of `ray start` in its session dir, or in a new one if Ray never got that far."""
         temp_dir = self._workspace.temp_dir
         made = [path for path in lifecycle.session_dirs(temp_dir) if path not in earlier]
-        session_dir = made[-1] if made else temp_dir / new_session_name()
+        session_dir = made[0 if is_head else -1] if made else temp_dir / new_session_name()
         if not (made or is_head):
             return session_dir  # It would pass for another run. The leader records the reason.
         with suppress(OSError):
