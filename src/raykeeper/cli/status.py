@@ -75,11 +75,12 @@ def command(cluster: str | None, address: str | None, check: bool, as_json: bool
 def _standing(cluster: str | None) -> Standing | None:
     from raykeeper.failover.standing import local_peerings, standing_of
 
-    for peering in local_peerings(cluster):
-        from raykeeper.failover.lookout import look_once
+    if not (peerings := local_peerings(cluster)):
+        return None
 
-        return standing_of(look_once(peering), peering.ip)
-    return None
+    from raykeeper.failover.lookout import look_once  # It needs the extra `failover`.
+
+    return standing_of(look_once(peerings[0]), peerings[0].ip)
 
 
 def _show_peers(standing: Standing) -> None:

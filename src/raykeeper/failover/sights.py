@@ -33,7 +33,7 @@ class RedisSight:
 class SentinelSight:
     primary: str
     epoch: int = 0
-    suspects: bool = False
+    suspects: bool = False  # No rule reads it, but a change makes the lookout look often.
     is_failing_over: bool = False
     is_tilted: bool = False  # After a freeze, it does nothing for 30 s.
 
