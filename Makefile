@@ -11,9 +11,10 @@ DEBIAN_TOOLS := ip:iproute2 ss:iproute2 nsenter:util-linux setpriv:util-linux un
 	redis-server:redis-server chromium:chromium \
 	slurmctld:slurmctld slurmd:slurmd sbatch:slurm-client munged:munge ps:procps
 # The same, from conda-forge.
-CONDA_TOOLS := minio:minio-server
-test-long: DEBIAN_TOOLS += dockerd:docker.io systemd-analyze:systemd
-test-long: CONDA_TOOLS += docker-compose:docker-compose
+CONDA_TOOLS := minio:minio-server etcd:etcd kube-apiserver:kubernetes-server
+test-long: DEBIAN_TOOLS += dockerd:docker.io systemd-analyze:systemd containerd:containerd runc:runc \
+	busybox:busybox-static iptables:iptables /usr/lib/cni/bridge:containernetworking-plugins
+test-long: CONDA_TOOLS += docker-compose:docker-compose kubelet:kubernetes-node kubectl:kubernetes-client
 
 .PHONY: help demo test lint test-system test-long faults bench debian-tools conda-tools
 

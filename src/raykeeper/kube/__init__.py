@@ -1,0 +1,1 @@
+"""Kubernetes reads, KubeRay and Domino, and adding the collector to a manifest."""
