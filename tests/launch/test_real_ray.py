@@ -64,7 +64,7 @@ def test_every_way_in_reaches_the_private_cluster_and_nothing_is_left(runs: Runs
         token = pathlib.Path(os.environ["RAY_AUTH_TOKEN_PATH"])
         seen["modes"] = [oct(path.stat().st_mode & 0o777) for path in (token, token.parent)]
         family = psutil.Process().parent().children(recursive=True)
-        lines = str([process.as_dict(["cmdline"]) for process in family if process.is_running()])
+        lines = str([process.info for process in psutil.process_iter(["cmdline"]) if process in family])
         seen["token_in_a_command_line"] = token.read_text() in lines
         try:
             urllib.request.urlopen(f"http://{dashboard}/api/version")

@@ -27,7 +27,17 @@ def actions(items):
 
 
 def head_options(machine, port, temp_dir="/tmp/ray"):
-    return [*rays.head_options(machine), f"--port={port}", f"--temp-dir={temp_dir}"]
+    """Heads that share a machine need fixed ports of their own: a clash ends `ray start --block`."""
+    first = 20000 + port % 10 * 100
+    own = {
+        "port": port,
+        "ray-client-server-port": first,
+        "dashboard-agent-listen-port": first + 1,
+        "min-worker-port": first + 2,
+        "max-worker-port": first + 99,
+        "temp-dir": temp_dir,
+    }
+    return [*rays.head_options(machine), *(f"--{name}={value}" for name, value in own.items())]
 
 
 def daemons(machine, temp_dir):

@@ -14,7 +14,7 @@ ray.init(_temp_dir="/tmp/elsewhere", num_cpus=1, object_store_memory=10**8, incl
 def speak():
     print("said by a task")
     return ray.get_runtime_context().get_worker_id()
-print("worker", ray.get(ray.remote(speak).remote()), "end", flush=True)
+print(f"ran in {ray.get(ray.remote(speak).remote())} end", flush=True)
 time.sleep(600)
 """
 
@@ -28,7 +28,7 @@ def test_it_finds_a_ray_that_logs_elsewhere_and_seals_it_when_it_ends(network):
     host.spawn("raykeeper", "collect")
     driver = host.spawn("python", "-c", _PLAIN_DRIVER)
     driver.wait_for_output(" end", timeout=120)
-    worker = driver.stdout.partition("worker ")[2].split()[0]
+    worker = driver.stdout.partition("ran in ")[2].split()[0]
     wait_until(lambda: [run["state"] for run in listing(host)] == ["live"], what="the run to be listed")
     driver.send_signal(signal.SIGTERM)
     wait_until(lambda: listing(host)[0]["state"] == "ended", 120, "the run to be sealed")

@@ -19,14 +19,14 @@ class Counter:
         self.count += 1
         return self.count
 counter = Counter.options(name="counter", lifetime="detached", get_if_exists=True).remote()
-print(ray.get(counter.next.remote(), timeout=90), ray.get_runtime_context().get_job_id())
+answer([ray.get(counter.next.remote(), timeout=90), ray.get_runtime_context().get_job_id()])
 """
 
 
 def count(machine):
     """The detached actor's next number, and the job id, which a GCS with no past would start again."""
-    number, job = machine.run("python", "-c", _COUNT, timeout=150).stdout.split()[-2:]
-    return int(number), int(job[:2], 16)
+    number, job = rays.ask(machine, _COUNT)
+    return number, int(job[:2], 16)
 
 
 def cluster(network, *head_options, env=None):

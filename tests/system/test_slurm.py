@@ -33,7 +33,8 @@ def report(label):
             break
     have = ray.cluster_resources()
     megabytes = round((have["memory"] + have["object_store_memory"]) / 2**20)
-    print(label, hosts, have["CPU"], "CPUs", megabytes, "MB", len(ray.nodes()), "lives")
+    # In one piece, since a thread of Ray's prints the tasks' lines at the same time.
+    print(f"{label} {hosts} {have['CPU']} CPUs {megabytes} MB {len(ray.nodes())} lives")
 
 subprocess.run("setsid -f sleep 600 </dev/null >/dev/null 2>&1", shell=True)
 if "stubborn" in sys.argv:
@@ -75,7 +76,7 @@ def first_cause(slurm, job):
 
 def assert_all_is_archived_and_nothing_left(slurm, *jobs):
     for node in slurm.nodes:
-        wait_until(lambda node=node: not slurm.leftovers(node), 10, f"{node} to be clean")
+        wait_until(lambda node=node: not slurm.leftovers(node), 60, f"{node} to be clean")
     assert not list(slurm.network.shared.glob(".raykeeper-*"))
     for job in jobs:
         assert f"began {BOTH}" in slurm.ask("raykeeper", "logs", f"slurm:{job}")

@@ -27,14 +27,11 @@ Version = collections.namedtuple("Version", "major minor micro releaselevel seri
 sys.version_info = Version(*sys.version_info[:2], 99, "final", 0)
 """
 _GET = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())"
-_NODES = "import json, ray; ray.init(address='auto', log_to_driver=False); print(json.dumps(ray.nodes()))"
+_NODES = "import ray; ray.init(address='auto'); answer(ray.nodes())"
 
 
 def cluster_nodes(machine):
-    return {
-        node["NodeID"]: node
-        for node in json.loads(machine.run("python", "-c", _NODES).stdout.splitlines()[-1])
-    }
+    return {node["NodeID"]: node for node in rays.ask(machine, _NODES)}
 
 
 def strike(node, part, number):

@@ -17,7 +17,8 @@ acknowledged = []
 
 
 def report(what, **details):
-    os.write(1, json.dumps({"what": what, "time": time.time(), **details}).encode() + b"\n")
+    # Ray may be in the middle of a line of its own.
+    os.write(1, b"\n%s\n" % json.dumps({"what": what, "time": time.time(), **details}).encode())
 
 
 @ray.remote(num_cpus=0, resources=HERE)

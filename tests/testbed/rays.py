@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import json
+import uuid
+from typing import Any
 
 from tests.testbed.machines import Machine
 from tests.testbed.processes import Process
 
 GCS_PORT = 6379
+_ANSWER = """
+import json, pathlib
+def answer(value): pathlib.Path({path!r}).write_text(json.dumps(value))
+"""
 
 
 def gcs_address(head: Machine) -> str:
@@ -42,6 +48,13 @@ def start_head(machine: Machine, *options: str, dashboard: bool = False) -> Proc
 def start_worker(machine: Machine, head: Machine, *options: str) -> Process:
     """Run `ray start --block`, and return it once the node has joined."""
     return _start(machine, *worker_options(machine, head), *options)
+
+
+def ask(machine: Machine, driver: str, *arguments: str, timeout: float = 150) -> Any:
+    """Run a driver, and give what it passed to `answer`. Its output will not do: Ray prints there too."""
+    path = f"/tmp/answer-{uuid.uuid4().hex}"
+    machine.run("python", "-c", _ANSWER.format(path=path) + driver, *arguments, timeout=timeout)
+    return json.loads(machine.path(path).read_text())
 
 
 def _start(machine: Machine, *options: str) -> Process:

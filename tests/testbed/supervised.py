@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 from tests.doubles.sessions import tree
+from tests.testbed import rays
 from tests.testbed.machines import Machine
 from tests.testbed.waiting import wait_until
 
@@ -25,7 +26,7 @@ ray.init(address="auto", log_to_driver=False)
 def work():
     print("worked")
     return ray.get_runtime_context().get_node_id()
-print(ray.get(ray.remote(resources={sys.argv[1]: 1})(work).remote(), timeout=60))
+answer(ray.get(ray.remote(resources={sys.argv[1]: 1})(work).remote(), timeout=60))
 """
 
 
@@ -63,7 +64,7 @@ class SupervisedNode:
 
     def run_a_task(self) -> str:
         """Give the id of the node that ran it."""
-        return self.machine.run("python", "-c", _TASK, self.machine.name, timeout=120).stdout.split()[-1]
+        return rays.ask(self.machine, _TASK, self.machine.name)
 
     def events(self) -> list[dict]:
         files = sorted(self.machine.path("/tmp/ray").glob("session_2*/logs/raykeeper-events-*"))
