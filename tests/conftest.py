@@ -12,9 +12,10 @@ from tests.testbed.isolation import enter_private_network, use_private_environme
 from tests.testbed.minio import LoopbackMinio
 from tests.testbed.tools import Unavailable, in_ci
 
-pytest_plugins = ["tests.doubles.fixtures"]
+pytest_plugins = ["tests.doubles.fixtures", "tests.testbed.kube_api"]
 
 _SYSTEM_TESTS = Path(__file__).parent / "system"
+_SERVERS = {"minio", "kube_api"}
 _HAS_PRIVATE_NETWORK = pytest.StashKey[bool]()
 
 
@@ -37,7 +38,7 @@ def pytest_report_header(config: pytest.Config) -> str:
 @pytest.hookimpl(tryfirst=True)  # before -m deselects
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
-        if _SYSTEM_TESTS in item.path.parents or "minio" in getattr(item, "fixturenames", ()):
+        if _SYSTEM_TESTS in item.path.parents or _SERVERS.intersection(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.system)
 
 
