@@ -29,6 +29,7 @@ COMMANDS = {
     "serve": "serve",
     "clean": "clean",
     "import": "import_",
+    "hook": "hook",
 }
 
 
