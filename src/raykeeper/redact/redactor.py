@@ -1,0 +1,203 @@
+"""Removes secrets from text, streams, command lines and decoded JSON, and counts what it removed."""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import json
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from raykeeper.errors import RaykeeperError
+from raykeeper.redact.named import environments, named_secrets
+from raykeeper.redact.names import MASK, Secrecy, looks_random, secrecy
+from raykeeper.redact.shapes import shaped_secrets
+from raykeeper.redact.spans import Span, hidden, merged, occurrences
+from raykeeper.redact.structures import Walk
+
+WINDOW = 1 << 20
+OVERLAP = 32 << 10  # How far a secret may lie from what gives it away.
+MOST_LEARNED, MOST_LEARNED_FROM_TEXT = 2048, 32
+_SHORT = 512
+_COMMON = re.compile(r"[A-Za-z][a-z]{0,11}|[\d.]{0,9}|/.*|[A-Z_]+")
+_REST_OF_VALUE = re.compile(r"""[^\s"'\\]*""")
+_T = TypeVar("_T")
+_Found = tuple[tuple[Span, ...], tuple[str, ...]]
+
+
+class Redactor:
+    """Threads may share one. Give it structures before logs: it then knows their secrets without a name."""
+
+    def __init__(self, patterns: Sequence[str] = ()) -> None:
+        self._patterns = [_compiled(pattern) for pattern in patterns]
+        self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+        self._learned: frozenset[str] = frozenset()  # Replaced whole, so that reading needs no lock.
+        self._learned_from_text = 0
+        # The pods of a cluster repeat the same few hundred strings.
+        self._find_in_short = functools.lru_cache(maxsize=8192)(_find)
+
+    @property
+    def counts(self) -> Mapping[str, int]:
+        """How many values each rule has removed."""
+        with self._lock:
+            return dict(sorted(self._counts.items()))
+
+    def text(self, text: str) -> str:
+        tally: Counter[str] = Counter()
+        result = self._text(text, tally)
+        self._add(tally)
+        return result
+
+    def command(self, argv: Sequence[str]) -> list[str]:
+        return self._walk(lambda walk: walk.command(argv))
+
+    def structure(self, value: Any) -> Any:
+        """A copy of decoded JSON."""
+        return self._walk(lambda walk: walk.value(value))
+
+    def stream(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Lines are neither added nor lost, and bytes that are no secret stay as they are."""
+        text, done, unfinished = "", 0, False
+        for more, is_last in _windows(chunks):
+            text += more
+            found = self._spans(text)
+            if unfinished and (rest := _REST_OF_VALUE.match(text, done)):
+                found = merged([*found, Span(done, rest.end(), "", "")])
+            cut = len(text) if is_last else max(done, len(text) - OVERLAP)
+            spans = [
+                span if span.start >= done else Span(done, span.end, "", "")
+                for span in found
+                if span.end > done and span.start < cut
+            ]
+            cut = max(cut, spans[-1].end) if spans else cut
+            unfinished = cut == len(text)
+            self._add(Counter(span.rule for span in spans))
+            if result := hidden(text, spans, done, cut):
+                yield result.encode("utf-8", "surrogateescape")
+            keep = max(0, cut - OVERLAP)
+            keep = text.rfind("\n", max(0, keep - OVERLAP), keep) + 1 or keep
+            text, done = text[keep:], cut - keep
+
+    def _walk(self, run: Callable[[Walk], _T]) -> _T:
+        """A secret may stand bare before the place that names it, so a pass that learns one is repeated."""
+        tally: Counter[str] = Counter()
+
+        def hide(rule: str, name: str, value: str) -> str:
+            tally[rule] += 1
+            self._learn(
+                value for value in [value, value.rpartition(" ")[2]] if _is_worth_learning(name, value)
+            )
+            self._learn(_find(value)[1] if len(value) > _SHORT else self._find_in_short(value)[1])
+            return MASK
+
+        walk, known = Walk(lambda text: self._text(text, tally), hide), self._learned
+        result = run(walk)
+        if self._learned is not known:
+            tally.clear()
+            result = run(walk)
+        self._add(tally)
+        return result
+
+    def _text(self, text: str, tally: Counter[str]) -> str:
+        spans = self._spans(text)
+        if not spans:
+            return text
+        tally.update(span.rule for span in spans)
+        return hidden(text, spans, 0, len(text))
+
+    def _spans(self, text: str) -> list[Span]:
+        found, secrets = _find(text) if len(text) > _SHORT else self._find_in_short(text)
+        for secret in secrets:
+            # A log can name any number of secrets, and each one learned is another search of every log.
+            if self._learned_from_text < MOST_LEARNED_FROM_TEXT and secret not in self._learned:
+                self._learned_from_text += 1
+                self._learn([secret])
+        spans = list(found)
+        for secret in self._learned:
+            if secret in text:
+                spans += (
+                    Span(at, at + len(secret), "repeated secret")
+                    for at in occurrences(text, secret)
+                    if _stands_alone(text, at, secret)
+                )
+        for pattern in self._patterns:
+            group = "secret" if "secret" in pattern.groupindex else 0
+            spans += (Span(*match.span(group), "your pattern") for match in pattern.finditer(text))
+        return merged(spans)
+
+    def _learn(self, secrets: Iterable[str]) -> None:
+        for secret in secrets:
+            with self._lock:
+                if secret not in self._learned and len(self._learned) < MOST_LEARNED:
+                    escaped = json.dumps(secret)[1:-1]
+                    self._learned |= {secret, escaped, quote(secret, safe="", errors="replace")}
+
+    def _add(self, tally: Counter[str]) -> None:
+        with self._lock:
+            self._counts.update({rule: count for rule, count in tally.items() if rule})
+
+
+def _find(text: str) -> _Found:
+    """What the built-in rules hide, and those of the values that are worth looking for elsewhere."""
+    # str.lower can change the length of text that is not ASCII.
+    lower = text.encode("utf-8", "surrogatepass").lower().decode("utf-8", "surrogatepass")
+    spans = [*shaped_secrets(text, lower), *named_secrets(text, lower)]
+    named = [
+        ("password", span) for span in spans if span.rule in ("named value", "password in URL", "header")
+    ]
+    variables = list(environments(text, lower))
+    values = ((name, text[span.start : span.end]) for name, span in named + variables)
+    secrets = dict.fromkeys(
+        value for name, value in values if _is_worth_learning(name, value) and re.search(r"\d", value)
+    )
+    return (*spans, *(span for _, span in variables)), tuple(secrets)
+
+
+def _is_worth_learning(name: str, value: str) -> bool:
+    """Hiding every `postgres` or `production` would ruin the logs."""
+    if not name or not 6 <= len(value) <= 4096 or MASK in value or _COMMON.fullmatch(value):
+        return False
+    if secrecy(name) not in (Secrecy.NONE, Secrecy.MAYBE):
+        return True
+    is_an_identity = re.search(r"(?:^|_)(?:ID|UID|NAME|HOST|IMAGE|VERSION|COMMIT|SHA)$", name.upper())
+    return not is_an_identity and looks_random(value)
+
+
+def _stands_alone(text: str, at: int, secret: str) -> bool:
+    """A short secret may be a part of an id by chance."""
+    if len(secret) >= 12 and not secret.isdigit():
+        return True
+    before, after = text[max(0, at - 2) : at], text[at + len(secret) : at + len(secret) + 1]
+    return not after.isalnum() and (not before[-1:].isalnum() or before in ("\\n", "\\t"))
+
+
+def _windows(chunks: Iterable[bytes]) -> Iterator[tuple[str, bool]]:
+    """Text in pieces of one size, however it arrives, each with whether it is the last."""
+    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    pending = bytearray()
+    for chunk in chunks:
+        pending += chunk
+        while len(pending) >= WINDOW:
+            yield decoder.decode(bytes(pending[:WINDOW])), False
+            del pending[:WINDOW]
+    yield decoder.decode(bytes(pending), final=True), True
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        compiled = re.compile(pattern, re.MULTILINE)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise RaykeeperError(
+            f"The pattern {pattern!r} is not a regular expression: {error}. "
+            "Use Python's syntax, with a backslash before punctuation that stands for itself."
+        ) from None
+    if compiled.search(""):
+        raise RaykeeperError(
+            f"The pattern {pattern!r} matches empty text. Make it match the secret, as with + for *."
+        )
+    return compiled
