@@ -9,7 +9,9 @@ import time
 from raykeeper.kube.resources import KubeError, Trouble
 
 _LONGEST_REASON = 400
-_LIBRARY_PREFIX = re.compile(r"^(<[^>]*>|\w+\([^)]*\)): (Failed to establish a new connection: )?(\[Errno -?\d+\] )?")
+_LIBRARY_PREFIX = re.compile(
+    r"^(<[^>]*>|\w+\([^)]*\)): (Failed to establish a new connection: )?(\[Errno -?\d+\] )?"
+)
 
 
 class Call:

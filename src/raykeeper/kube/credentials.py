@@ -29,7 +29,7 @@ class Credentials:
         """Asking renews a token that has expired, which may run the kubeconfig's plugin."""
         with self._renewing, _plugin_failures():
             values = [entry["value"] for entry in self.settings.auth_settings().values()]
-        return {"authorization": value.strip() for value in values if value}
+        return {"authorization": values[0].strip()} if any(values) else {}
 
 
 def load_credentials(kubeconfig: Path | str | None, context: str | None) -> Credentials:
