@@ -23,6 +23,7 @@ BENCHMARKS = {
     "gateway": serving.gateway,
     "state": state.reading,
     "tasks": state.recording,
+    "lag": state.lag,
     "run": machines.run_overhead,
     "doctor": machines.doctor,
     "slurm": machines.slurm_ready,

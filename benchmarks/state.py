@@ -14,6 +14,7 @@ from tests.doubles.exports import TASK_FILE, job_event, task_line
 from tests.doubles.sessions import SESSION, Session
 from tests.testbed import rays
 from tests.testbed.machines import Network
+from tests.testbed.waiting import wait_until
 
 _DRIVER = """
 import ray, time
@@ -24,6 +25,7 @@ time.sleep(4)
 print("ready", flush=True)
 time.sleep(1)
 ray.get([nothing.remote() for _ in range(15_000)])
+print("ended", flush=True)
 time.sleep(5)
 print("done", flush=True)
 time.sleep(600)
@@ -81,3 +83,21 @@ def recording(scratch: Path) -> Figures:
             peak = max((mib(f"/proc/{process.pid}/status", "VmHWM") for process in ours), default=0)
             share = f", of which raykeeper {sum(map(used.__getitem__, ours)):.2f} s, in {peak:.0f} MiB"
             yield f"15,000 no-op tasks: {way}", f"{sum(used.values()):.1f} s of CPU{share if ours else ''}"
+
+
+def lag(scratch: Path) -> Figures:
+    """The reader runs on the same cores, so its own time is counted too."""
+    with Network(scratch / "network") as network:
+        archive = network.env["RAYKEEPER_ARCHIVE"] = str(network.shared / "archive")
+        host = network.add("host")
+        driver = host.spawn("raykeeper", "run", *rays.node_options(host), "--", "python", "-c", _DRIVER)
+        driver.wait_for_output("ended", timeout=300)
+        ended = time.monotonic()
+        view = raykeeper.open_archive(archive).find().view
+
+        def has_them_all() -> bool:
+            view.refresh()
+            return view.state().rows("tasks", [("state", "=", "FINISHED")], 0).matched > 15_000
+
+        wait_until(has_them_all, what="every task in the archive", interval=0.2)
+        yield "the last of 15,000 tasks, from its end to a reader", f"{time.monotonic() - ended:.1f} s"

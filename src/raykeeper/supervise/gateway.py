@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
 
 from raykeeper.host.ports import PortClaim, is_listened_on
+from raykeeper.host.python_call import python_call
 from raykeeper.raycompat.options import dashboard_endpoint
 from raykeeper.supervise.plan import NodePlan
 
@@ -29,7 +29,7 @@ class Gateway:
         live = f"--live=http://127.0.0.1:{self.hidden_port}"
         where = (f"--host={self.host}", f"--port={self.port}")
         what = (f"--cluster={self.cluster}", f"--archive={self.archive}")
-        return (sys.executable, "-m", "raykeeper", "serve", live, *where, *what, *self.options)
+        return (*python_call("raykeeper.cli.main"), "serve", live, *where, *what, *self.options)
 
     @property
     def ray_options(self) -> tuple[str, ...]:

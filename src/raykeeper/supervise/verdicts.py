@@ -7,12 +7,12 @@ import json
 import os
 import queue
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from typing import Any
 
+from raykeeper.host.python_call import python_call
 from raykeeper.raycompat.daemons import Raylet
 
 _ATTEMPTS, _PAUSE, _TIMEOUT = 4, 2.5, 60.0
@@ -38,9 +38,7 @@ class Verdicts:
     def _ask(self, raylet: Raylet) -> None:
         run = f"{self._cluster}/{os.path.basename(raylet.session_dir)}"
         argv = [
-            sys.executable,
-            "-m",
-            "raykeeper",
+            *python_call("raykeeper.cli.main"),
             "why",
             raylet.node_id,
             f"--in={run}",
