@@ -6,7 +6,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import collector, failover, machines, pages, reading, serving, state, supervisor
+from benchmarks import collector, failover, machines, pages, reading, redaction, serving, state, supervisor
 from tests.testbed.isolation import enter_private_network, use_private_environment
 from tests.testbed.tools import Unavailable
 
@@ -17,6 +17,7 @@ BENCHMARKS = {
     "objects": collector.objects,
     "reading": reading.latency,
     "why": reading.verdict,
+    "redaction": redaction.speed,
     "pages": pages.latency,
     "downloads": serving.downloads,
     "api": serving.many_tasks,

@@ -1,30 +1,16 @@
-"""Masks secrets in records before they are stored. Every pattern is linear in its input."""
+"""Masks Ray's records before they are stored: the rules for text, with each row's shape kept."""
 
 from __future__ import annotations
 
 import json
-import re
 from typing import Any
 
-MASK = "[secret]"
-_WORDS = r"(?:secret|passw(?:or)?d|passphrase|token(?!s|iz)|credential|authorization|[_-]key(?![a-z])|apikey)"
-_SECRET_NAME = re.compile(_WORDS, re.IGNORECASE)
-_QUOTED = r"""\\"[^"\n]{0,4096}?\\"|"[^"\n]{0,4096}"|'[^'\n]{0,4096}'"""
-_VALUE = rf"""(?:{_QUOTED}|(?:Bearer |Basic )?[^\s"',;&]+)"""
-# Each keeps its first group and hides the rest.
-_IN_TEXT = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        r"""(env_?vars\\?["']?\s?[:=]\s?\{)[^}]+""",
-        r"(://)[^\s/@]{1,1024}(?=@)",
-        r"([?&](?:sig|signature|x-amz-signature|x-goog-signature)=)[^\s&\"']+",
-        rf"""({_WORDS}[\w-]{{0,40}}(?:=|\\?["']\s?:\s?)){_VALUE}""",
-        rf"(--[\w-]{{0,40}}{_WORDS} +)(?!-){_VALUE}",
-        r"(\bBearer )[\w.~+/=-]{8,}",
-    )
-]
-# Any variable may hold a secret, whatever its name. These explain failures and never do.
-_HARMLESS_VARIABLE = re.compile(r"\w+_(?:NUM_THREADS|VISIBLE_DEVICES)|PYTHON(?:PATH|UNBUFFERED)|PATH")
+from raykeeper.redact.finding import find
+from raykeeper.redact.names import HARMLESS_VARIABLE, MASK, Secrecy, secrecy
+from raykeeper.redact.spans import hidden, merged
+
+__all__ = ["MASK", "Masker"]
+
 _SHORTEST_LEARNED, _MOST_LEARNED = 8, 256
 
 
@@ -37,9 +23,8 @@ class Masker:
     def text(self, text: str) -> str:
         for secret in self._learned:
             text = text.replace(secret, MASK)
-        for pattern in _IN_TEXT:
-            text = pattern.sub(rf"\1{MASK}", text)
-        return text
+        spans = find(text).spans
+        return hidden(text, merged(spans), 0, len(text)) if spans else text
 
     def value(self, value: Any) -> Any:
         """A copy of decoded JSON, with its shape kept."""
@@ -62,16 +47,21 @@ class Masker:
                 return json.dumps(self.value(json.loads(value)))
             except (ValueError, RecursionError):
                 return json.dumps({"unreadable": MASK})
-        if isinstance(value, str) and value and _SECRET_NAME.search(key):
+        if isinstance(value, str) and value and _names_a_secret(key):
             return self._variable(key, value)
         return self.value(value)
 
     def _variable(self, name: str, value: str) -> str:
-        if _HARMLESS_VARIABLE.fullmatch(name):
+        if HARMLESS_VARIABLE.fullmatch(name):
             return self.text(value)
-        if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_LEARNED and value not in self._learned:
+        if _names_a_secret(name) and len(value) >= _SHORTEST_LEARNED and value not in self._learned:
             self._learned = (value, *self._learned[: _MOST_LEARNED - 1])
         return MASK
+
+
+def _names_a_secret(name: str) -> bool:
+    kind = secrecy(name)
+    return name.lower().endswith(("_key", "-key")) if kind is Secrecy.MAYBE else kind is not Secrecy.NONE
 
 
 def _is_not_environment(key: str) -> bool:

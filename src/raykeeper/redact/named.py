@@ -6,50 +6,62 @@ import re
 from collections.abc import Iterator
 
 from raykeeper.redact.names import (
+    INNOCENT_KEYS,
     MASK,
     STEMS,
     Secrecy,
     holds_secret,
-    is_harmless_variable,
     looks_random,
     secrecy,
 )
-from raykeeper.redact.spans import ESCAPE, OPENING_QUOTE, Span, closing_quote
+from raykeeper.redact.spans import (
+    BLOCK_MARK,
+    ESCAPE,
+    GAP,
+    OPENING_QUOTE,
+    QUOTE,
+    Span,
+    closing_quote,
+    end_of,
+    lines_under,
+    occurrences,
+)
 
-_Q = r"""\\{0,15}["']"""
-_GAP = r"(?:\s|\\{1,4}n){0,80}"
 _NAME_BACKWARDS = re.compile(r"(?:(?![nrt]\\)[A-Za-z0-9_.-]){0,80}")
+_ANNOTATION = r":[ ](?:Optional\[)?(?:str|bytes|SecretStr)\]?(?:[ ]\|[ ]None)?"
 _AFTER_STEM = re.compile(
-    rf"""(?P<rest>[A-Za-z0-9_.-]{{0,48}})(?![A-Za-z0-9_.-])(?P<quote>{_Q})?(?:
-        (?P<pair>,?{_GAP}(?:{_Q})?[Vv]alue(?:{_Q})?[ ]?[:=][ ]?)
-      | \]?(?P<equals>=>[ ]?|=(?!=)|[ \t]{{1,40}}:?=>?(?!=)[ \t]{{0,40}})
-      | [ ]?(?P<colon>:(?!:)[ \t]{{0,40}})
-      | (?P<comma>,{_GAP}(?=b?{_Q}))
-      | (?P<tag>>(?=[^<>\n]{{1,1024}}</))
-      | (?P<space>[ \t]{{1,8}}(?:\\\n[ \t]{{0,40}}|is:?[ ])?|\n[ ]{{0,40}}-[ ])
+    rf"""(?P<rest>[A-Za-z0-9_.-]{{0,48}})(?![A-Za-z0-9_.-])(?P<quote>{QUOTE})?(?:
+        (?P<pair>(?:,|:[ ]?\{{)?{GAP}(?:{QUOTE})?[Vv]alue(?:{QUOTE})?[ ]?[:=][ ]?)
+      | (?:\]|{_ANNOTATION})?(?P<equals>=>[ ]?|=(?!=)|[ \t]{{1,40}}:?=>?(?!=)[ \t]{{0,40}})
+      | [ ]{{0,8}}(?P<colon>:(?!:)[ \t]{{0,40}}(?:\r?\n[ \t]{{1,40}}(?=[^\s:]{{6,256}}(?:\r?\n|$)))?)
+      | (?P<comma>,{GAP}(?=b?{QUOTE}))
+      | (?P<tag>(?:</name>{GAP}<value)?>(?=[^<>\n]{{1,1024}}</))
+      | (?P<space>[ ]{{1,40}}[|│][ ]{{1,40}}|[ \t]{{1,8}}(?:\\\n[ \t]{{0,40}}|is:?[ ])?|\n[ ]{{0,40}}-[ ])
     )""",
     re.VERBOSE,
 )
 _BARE = re.compile(rf"""(?:[^\s"'\\,;&]+|{ESCAPE}|[,;&](?![\s"'\\]|$|[\w.-]{{1,40}}[=:]))*""")
+_SHELL_WORD = re.compile(rf"""(?:[^\s"'\\]+|{ESCAPE}|\\{{1,8}} )*""")
+_WRAPPER = re.compile(r"Secret\w{0,8}\(")
+_NEXT_ITEM = re.compile(rf"{GAP}[\[(,]{GAP}")
+_VALUE_THEN_NAME = re.compile(
+    rf"""value{QUOTE}: ?{QUOTE}([^"'\\\n]{{1,4096}}){QUOTE},{GAP}"""
+    rf"{QUOTE}(?:name|key){QUOTE}: ?{QUOTE}([\w.-]{{1,80}})"
+)
 _REST_OF_LINE = re.compile(rf"""(?:[^\r\n"'\\]+|{ESCAPE}|(?<=\w)'(?=\w))*""")
 _HEADER_VALUE = re.compile(rf"""(?:[^\r\n"'\\]+|(?<==)"[\w./+=:%-]{{1,1024}}"|{ESCAPE})*""")
 _SCHEME = re.compile(r"(?:bearer|basic|token|negotiate|apikey) +", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d[\d.eE+-]*(?=[\s,}\]]|$)")
 _STRING_ENDS_HERE = re.compile(r"""[,:] ?\\*["']|[}\])]+(?:[,\s]|$)|,?[ \t]*(?:\r?\n|$)""")
 _CODE = re.compile(
-    r"(?:self|cls|args|os|config|settings|\w*params)\.[A-Za-z_.]+|[A-Za-z_.]{2,}[(\[]\S*|str|bytes"
+    r"(?:self|cls|args|os|config|settings|\w*params)\.[A-Za-z_.]+|[A-Za-z_.]{2,}[(\[][A-Za-z_.,=()\[\]]*|str|bytes"
+    r"|[A-Za-z.]+(?:Error|Exception)\b.*"
 )
 _PLAIN_WORD = re.compile(r"[(\[]?[A-Za-z][a-z]{0,14}[.:!?)\]]{0,3}")
 _STATUS = re.compile(
     r"(?:expired|invalid|missing|required|incorrect|denied|failed|unknown|empty|enabled|disabled|unset|token)\.?",
     re.IGNORECASE,
 )
-_BLOCK_MARK = re.compile(r"[|>][+-]?\d?[ \t]*(?=\r?\n)")
-_INDENTED = re.compile(r"\r?\n(?:[ \t]*\r?\n)*([ \t]*)([^\r\n]*)")
-_ENVIRONMENT = re.compile(rf"(?:_?vars(?:{_Q})? ?[:=] ?|iron\()")
-_ENTRY = re.compile(rf"{_GAP}[{{,]{_GAP}(?:{_Q})?([\w.-]{{1,200}})(?:{_Q})? ?: ?")
-_YAML_ENTRY = re.compile(r"""["']?([\w.-]{1,200})["']?: +""")
-_FLOW_VALUE = re.compile(r"""[^\s,{}\[\]"'\\]*""")
 
 
 def named_secrets(text: str, lower: str) -> Iterator[Span]:
@@ -65,6 +77,9 @@ def named_secrets(text: str, lower: str) -> Iterator[Span]:
                     spans, resume = _value(text, start, after)
                     yield from spans
             at = lower.find(stem, resume)
+    for at in occurrences(text, "value"):
+        if (found := _VALUE_THEN_NAME.match(text, at)) and holds_secret(found[2], found[1]):
+            yield Span(*found.span(1), "named value")
 
 
 def _value(text: str, start: int, after: re.Match[str]) -> tuple[list[Span], int]:
@@ -72,22 +87,30 @@ def _value(text: str, start: int, after: re.Match[str]) -> tuple[list[Span], int
     name, at, how = text[start : after.end("rest")], after.end(), after.lastgroup
     kind, is_flag = secrecy(name), name.startswith("-")
     rule = "header" if kind is Secrecy.HEADER else "named value"
-    if how == "comma" and not (after["quote"] and (is_flag or "(" in text[max(0, start - 4) : start])):
+    if how == "comma" and not (after["quote"] and (is_flag or "(" in text[max(0, start - 6) : start])):
+        return [], at
+    if name == "key" and INNOCENT_KEYS.fullmatch(_word_before(text, start)):
         return [], at
     if how == "tag":
         end = text.index("<", at)
         return [Span(at, end, rule)] * holds_secret(name, text[at:end]), end
-    if how in ("colon", "pair") and (block := _BLOCK_MARK.match(text, at)):
-        lines = list(_lines_under(text, start if how == "colon" else after.end() - 7, block.end()))
+    if how in ("colon", "pair") and (block := BLOCK_MARK.match(text, at)):
+        lines = list(lines_under(text, start if how == "colon" else after.end() - 7, block.end()))
         if not lines or kind is Secrecy.MAYBE:
             return [], at
         return [Span(lines[0].start(2), lines[-1].end(), rule)], lines[-1].end()
     in_prose = how == "space" and not is_flag
-    if opening := OPENING_QUOTE.match(text, at):
+    if (
+        how in ("colon", "equals")
+        and text.startswith(("[", "("), at)
+        and (items := _items(text, name, at))[1] > at
+    ):
+        return items
+    if opening := OPENING_QUOTE.match(text, end_of(_WRAPPER, text, at)):
         if not after["quote"] and _STRING_ENDS_HERE.match(text, opening.end()):
             return [], at
         at, end = opening.end(), closing_quote(text, opening)
-        if in_prose and (after["quote"] or not _has_letter_and_digit(text[at:end]) or kind is Secrecy.MAYBE):
+        if in_prose and (after["quote"] or not _is_told(name, text[at:end])):
             return [], min(end, at + 1) if end - at < 256 else end
         if holds_secret(name, text[at:end]) and not (is_flag and text.startswith("--", at)):
             return [Span(at, end, rule)], end
@@ -101,14 +124,17 @@ def _value(text: str, start: int, after: re.Match[str]) -> tuple[list[Span], int
         return _header(text, name, at)
     if scheme := _SCHEME.match(text, at):
         at = scheme.end()
-    end = _end_of(_BARE, text, at)
-    value = text[at:end]
+    end = end_of(_SHELL_WORD if is_flag else _BARE, text, at)
+    value = text[at:end].rstrip(",;")
     if value[-1:] in (")", "]", "}") and not value.startswith(("$", "{", "[")):
         value = value.rstrip(")]}")
     resume = at if end - at < 256 else end
-    if not holds_secret(name, value) or value.startswith(("{", MASK[:-1])) or _is_code(name, value):
+    if not holds_secret(name, value) or value.startswith(MASK[:-1]) or _is_code(name, value):
         return [], resume
-    if (is_flag and how == "space" and value.startswith("-")) or (how == "colon" and value[0] == "["):
+    is_next_flag = is_flag and how == "space" and value.startswith("-")
+    opens_more = value[0] == "{" or (how == "colon" and value[0] == "[")
+    is_a_verdict = name.lower() == "pass" and (how == "colon" or value.isdigit())
+    if (is_next_flag or opens_more or is_a_verdict) and (value.startswith("--") or not looks_random(value)):
         return [], resume
     if in_prose and not _is_told(name, value):
         return [], resume
@@ -116,17 +142,29 @@ def _value(text: str, start: int, after: re.Match[str]) -> tuple[list[Span], int
         if _STATUS.fullmatch(value) or (after["colon"] == ":" and not _has_letter_and_digit(value)):
             return [], resume
         if how == "pair" or (kind is Secrecy.PASSWORD and _starts_line(text, start)):
-            end = _end_of(_REST_OF_LINE, text, at)
+            end = end_of(_REST_OF_LINE, text, at)
             return [Span(at, at + len(text[at:end].rstrip()), rule)], end
-        if _PLAIN_WORD.fullmatch(value) and re.match(r" [A-Za-z'\"]+(?![\w=:])", text[end : end + 24]):
+        goes_on = r" [A-Za-z'\"]+(?![\w=:])" if kind is Secrecy.PASSWORD else " [A-Za-z]"
+        if _PLAIN_WORD.fullmatch(value) and re.match(goes_on, text[end : end + 24]):
             return [], resume
     return [Span(at, at + len(value), rule)], end
+
+
+def _items(text: str, name: str, at: int) -> tuple[list[Span], int]:
+    """The strings of a list or a tuple."""
+    spans = []
+    while (mark := _NEXT_ITEM.match(text, at)) and (opening := OPENING_QUOTE.match(text, mark.end())):
+        end = closing_quote(text, opening)
+        if holds_secret(name, text[opening.end() : end]):
+            spans.append(Span(opening.end(), end, "named value"))
+        at = end + len(opening[1]) + 1
+    return spans, at
 
 
 def _header(text: str, name: str, at: int) -> tuple[list[Span], int]:
     scheme = _SCHEME.match(text, at)
     at = scheme.end() if scheme else at
-    end = _end_of(_BARE if scheme else _HEADER_VALUE, text, at)
+    end = end_of(_BARE if scheme else _HEADER_VALUE, text, at)
     value = text[at:end].rstrip()
     is_prose = all(_PLAIN_WORD.fullmatch(word.rstrip(",")) for word in value.split()[:3])
     if (is_prose and not scheme) or value.startswith(("{", "<")) or not holds_secret(name, value):
@@ -134,48 +172,9 @@ def _header(text: str, name: str, at: int) -> tuple[list[Span], int]:
     return [Span(at, at + len(value), "header")], end
 
 
-def environments(text: str, lower: str) -> Iterator[tuple[str, Span]]:
-    """Every value of a runtime environment's `env_vars` or of `os.environ`, with its name."""
-    at = lower.find("env")
-    while at >= 0:
-        resume = at + 3
-        if found := _ENVIRONMENT.match(lower, resume):
-            resume = found.end()
-            while entry := _ENTRY.match(text, resume):
-                if opening := OPENING_QUOTE.match(text, entry.end()):
-                    span = Span(opening.end(), closing_quote(text, opening), "environment value")
-                    resume = span.end + len(opening[1]) + 1
-                else:
-                    resume = _end_of(_FLOW_VALUE, text, entry.end())
-                    if re.search("[\"']", entry[0]):  # A number or a constant in JSON.
-                        continue
-                    span = Span(entry.end(), resume, "environment value")
-                if not is_harmless_variable(entry[1], text[span.start : span.end]):
-                    yield entry[1], span
-            name = ""
-            for line in _lines_under(text, at, resume) if resume == found.end() else ():
-                resume, start = line.end(), line.start(2)
-                if entry := _YAML_ENTRY.match(text, start):
-                    name, start = entry[1], entry.end()
-                value = text[start:resume].rstrip().strip("\"'")
-                if name and not _BLOCK_MARK.match(text, start) and not is_harmless_variable(name, value):
-                    start = text.index(value, start)
-                    yield name, Span(start, start + len(value), "environment value")
-        at = lower.find("env", resume)
-
-
-def _lines_under(text: str, key: int, at: int) -> Iterator[re.Match[str]]:
-    """The following lines that are indented more than the YAML key."""
-    before = text[max(0, key - 200) : key].rpartition("\n")[2]
-    indent = len(before) - len(before.lstrip(" \t-"))
-    while (line := _INDENTED.match(text, at)) and len(line[1]) > indent:
-        yield line
-        at = line.end()
-
-
-def _end_of(pattern: re.Pattern[str], text: str, at: int) -> int:
-    found = pattern.match(text, at)
-    return found.end() if found else at
+def _word_before(text: str, at: int) -> str:
+    words = re.findall("[a-z]+", text[max(0, at - 16) : at].lower())
+    return words[-1] if words and text[at - 1] == " " else ""
 
 
 def _starts_line(text: str, at: int) -> bool:

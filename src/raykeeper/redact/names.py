@@ -23,13 +23,18 @@ _REFERENCE = re.compile(r"\$(?:\([A-Za-z_]\w*\)|\{[A-Za-z_]\w*\}|[A-Z][A-Z_]+)")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _PASSWORD = re.compile(
     r".*(?:passw(?:or)?ds?|passphrase|secrets?|credentials?|keytab)|pass|passcode|pwd?|creds"
-    r"|(?:require|db|ssh|key|store)pass|masterauth"
+    r"|(?:require|db|ssh|key|store|user|admin|root|redis)(?:pass|pwd?)|masterauth"
 )
 _KEY_KIND = (
     "api|access|secret|private|priv|account|auth|encryption|signing|master|license|client|app|application"
     "|shared|subscription|ssh|storage|admin|deploy|hmac|fernet|sas|aes|tls|consumer|service"
 )
 _KEY = re.compile(rf".*(?:{_KEY_KIND})keys?")
+INNOCENT_KEYS = re.compile(
+    r"cache|object|partition|sort|primary|foreign|public|hash|idempotency|routing|label|group|metric|topology"
+    r"|input|output|text|prompt|reward|s3?"
+)
+_PATH = re.compile(r"(?:~|/(?:home|root|var|etc|tmp|opt|mnt|run|usr|app|data|secrets?))/[\w./-]*")
 _HEADER = frozenset(["authorization", "cookie", "cookies"])
 _MAYBE = frozenset(["key", "auth", "signature", "pat", "jwt", "session", "sessionid", "jsessionid", "cred"])
 # After the telling word, these say that the value is about a secret: `token_file`, `secretName`.
@@ -62,7 +67,9 @@ def secrecy(name: str) -> Secrecy:
     words = [word.lower() for word in _WORD.findall(name[-128:])]
     if words[-3:] == ["access", "key", "id"]:
         return Secrecy.TOKEN
-    if name in ("PWD", "PASS") or _FLAG_ABOUT.intersection(words[:-1]):
+    if words[-2:] == ["secret", "id"]:  # Vault's is a password, and AWS's is a name.
+        return Secrecy.MAYBE
+    if name == "PWD" or _FLAG_ABOUT.intersection(words[:-1]):
         return Secrecy.NONE
     for at in reversed(range(len(words))):
         word, before = words[at], words[at - 1] if at else ""
@@ -78,7 +85,9 @@ def secrecy(name: str) -> Secrecy:
         if word.endswith("token"):
             return Secrecy.NONE if _NOT_A_SECRET_TOKEN.fullmatch(before) else Secrecy.TOKEN
         if word in _MAYBE and last:
-            is_variable = name.isupper() and before and word != "session"
+            if word == "key" and INNOCENT_KEYS.fullmatch(before):
+                return Secrecy.NONE
+            is_variable = (name.isupper() or name.startswith("--")) and before and word != "session"
             return Secrecy.TOKEN if is_variable or word == "auth" else Secrecy.MAYBE
         if _ABOUT.fullmatch(word):
             break
@@ -87,11 +96,11 @@ def secrecy(name: str) -> Secrecy:
 
 def holds_secret(name: str, value: str) -> bool:
     kind = secrecy(name)
-    if kind is Secrecy.NONE or is_placeholder(value):
+    if kind is Secrecy.NONE or is_placeholder(value) or _PATH.fullmatch(value):
         return False
     if kind is Secrecy.MAYBE:
         return looks_random(value) and _OPAQUE.fullmatch(value) is not None
-    return kind is not Secrecy.TOKEN or len(value) >= 6
+    return kind is not Secrecy.TOKEN or (len(value) >= 6 and not re.fullmatch(r"\d+\.\d+[a-z]{0,2}", value))
 
 
 def is_placeholder(value: str) -> bool:

@@ -13,9 +13,8 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from raykeeper.errors import RaykeeperError
-from raykeeper.redact.named import environments, named_secrets
-from raykeeper.redact.names import MASK, Secrecy, looks_random, secrecy
-from raykeeper.redact.shapes import shaped_secrets
+from raykeeper.redact.finding import find, is_worth_learning
+from raykeeper.redact.names import MASK
 from raykeeper.redact.spans import Span, hidden, merged, occurrences
 from raykeeper.redact.structures import Walk
 
@@ -23,10 +22,8 @@ WINDOW = 1 << 20
 OVERLAP = 32 << 10  # How far a secret may lie from what gives it away.
 MOST_LEARNED, MOST_LEARNED_FROM_TEXT = 2048, 32
 _SHORT = 512
-_COMMON = re.compile(r"[A-Za-z][a-z]{0,11}|[\d.]{0,9}|/.*|[A-Z_]+")
 _REST_OF_VALUE = re.compile(r"""[^\s"'\\]*""")
 _T = TypeVar("_T")
-_Found = tuple[tuple[Span, ...], tuple[str, ...]]
 
 
 class Redactor:
@@ -39,7 +36,7 @@ class Redactor:
         self._learned: frozenset[str] = frozenset()  # Replaced whole, so that reading needs no lock.
         self._learned_from_text = 0
         # The pods of a cluster repeat the same few hundred strings.
-        self._find_in_short = functools.lru_cache(maxsize=8192)(_find)
+        self._find_in_short = functools.lru_cache(maxsize=8192)(find)
 
     @property
     def counts(self) -> Mapping[str, int]:
@@ -90,9 +87,9 @@ class Redactor:
         def hide(rule: str, name: str, value: str) -> str:
             tally[rule] += 1
             self._learn(
-                value for value in [value, value.rpartition(" ")[2]] if _is_worth_learning(name, value)
+                value for value in [value, value.rpartition(" ")[2]] if is_worth_learning(name, value)
             )
-            self._learn(_find(value)[1] if len(value) > _SHORT else self._find_in_short(value)[1])
+            self._learn(find(value).secrets if len(value) > _SHORT else self._find_in_short(value).secrets)
             return MASK
 
         walk, known = Walk(lambda text: self._text(text, tally), hide), self._learned
@@ -111,7 +108,7 @@ class Redactor:
         return hidden(text, spans, 0, len(text))
 
     def _spans(self, text: str) -> list[Span]:
-        found, secrets = _find(text) if len(text) > _SHORT else self._find_in_short(text)
+        found, secrets = find(text) if len(text) > _SHORT else self._find_in_short(text)
         for secret in secrets:
             # A log can name any number of secrets, and each one learned is another search of every log.
             if self._learned_from_text < MOST_LEARNED_FROM_TEXT and secret not in self._learned:
@@ -140,32 +137,6 @@ class Redactor:
     def _add(self, tally: Counter[str]) -> None:
         with self._lock:
             self._counts.update({rule: count for rule, count in tally.items() if rule})
-
-
-def _find(text: str) -> _Found:
-    """What the built-in rules hide, and those of the values that are worth looking for elsewhere."""
-    # str.lower can change the length of text that is not ASCII.
-    lower = text.encode("utf-8", "surrogatepass").lower().decode("utf-8", "surrogatepass")
-    spans = [*shaped_secrets(text, lower), *named_secrets(text, lower)]
-    named = [
-        ("password", span) for span in spans if span.rule in ("named value", "password in URL", "header")
-    ]
-    variables = list(environments(text, lower))
-    values = ((name, text[span.start : span.end]) for name, span in named + variables)
-    secrets = dict.fromkeys(
-        value for name, value in values if _is_worth_learning(name, value) and re.search(r"\d", value)
-    )
-    return (*spans, *(span for _, span in variables)), tuple(secrets)
-
-
-def _is_worth_learning(name: str, value: str) -> bool:
-    """Hiding every `postgres` or `production` would ruin the logs."""
-    if not name or not 6 <= len(value) <= 4096 or MASK in value or _COMMON.fullmatch(value):
-        return False
-    if secrecy(name) not in (Secrecy.NONE, Secrecy.MAYBE):
-        return True
-    is_an_identity = re.search(r"(?:^|_)(?:ID|UID|NAME|HOST|IMAGE|VERSION|COMMIT|SHA)$", name.upper())
-    return not is_an_identity and looks_random(value)
 
 
 def _stands_alone(text: str, at: int, secret: str) -> bool:

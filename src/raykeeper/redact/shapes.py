@@ -27,7 +27,8 @@ _PREFIXED = (
     ),
     _after(
         "-",
-        "sk glpat glrt gldt glptt xoxb xoxp xoxa xoxr xoxs xapp pypi GOCSPX nvapi xai pplx tskey AGE-SECRET-KEY",
+        "sk glpat glrt gldt glptt xoxb xoxp xoxa xoxr xoxs xapp pypi GOCSPX nvapi xai pplx"
+        " tskey AGE-SECRET-KEY",
     ),
     _after(".", "ya29 hvs hvb SG"),
 )
@@ -49,7 +50,25 @@ _SHAPES = [
             "://",
             r"""://[^\s/:"'\\?#\[]{0,256}:(?!\d{1,5}[/,;?)\]|])([^\s"'\\]{1,256}?)@(?=[\w.%\[\]-]{1,255}(?![\w.%\[\]@-])|/)""",
         ),
-        ("password in URL", "://", r"""://([\w.~%+=-]{16,2048})(?::[\w-]{0,32})?@"""),
+        (
+            "password in URL",
+            "://",
+            r"""://([\w.~%+=-]{16,2048})(?::[\w-]{0,32})?@(?![\w-]{1,64}\.(?:dfs|blob)\.)""",
+        ),
+        ("password in URL", "://", r"(?:(?<=http)|(?<=https))://([\w.~%+=-]{6,16})@"),
+        (
+            "password in URL",
+            "://",
+            r"://[\w.%-]{1,256}:(\d{1,5}[/,;?][\w+/=]{1,256})@(?<![a-z/]{5}@)[\w.-]{1,255}[:/]",
+        ),
+        ("password in URL", "jdbc:oracle:", r"""jdbc:oracle:\w{1,8}:\w{1,64}/([^\s"'\\@]{1,256})@"""),
+        ("named value", "basicauth(", r"""BasicAuth\([^,()\n]{1,80}, ?\\{0,7}["']([^\n"'\\]+)"""),
+        (
+            "named value",
+            "password for ",
+            r"""[Pp]assword for \S{1,80}: (?=[A-Za-z]{0,64}\d)([^\s"'\\]{6,})""",
+        ),
+        ("cloud key", "sig=", r"(?<=[?&])sig=([\w%+/=-]{6,})"),
         ("password in URL", "://", r"""://[\w.%-]{1,256}:([\w.~%+=-]{256,8192})@"""),
         ("token", "://hooks.", r"://hooks\.slack\.com/\w{1,16}/([\w/]{20,200})"),
         ("token", "/webhooks/", r"/webhooks/\d{10,24}/([\w-]{40,200})"),
@@ -76,19 +95,8 @@ _WHOLE = (
     ("token", re.compile(r"eyJ[\w+/=-]{10,}(?:\.[\w=-]{2,}){0,4}", re.ASCII)),
     ("private key", re.compile(r"LS0tLS1CRUdJTi[A-Za-z0-9+/=]{40,}")),
 )
+_GO_DSN = re.compile(r"""\w:([^\s"'\\:]{1,256})\Z""")
 _AZURE_SECRET = re.compile(r"(?<![\w~.-])[\w~.-]{3}\dQ~[\w~.-]{31,34}", re.ASCII)
-
-_KEY_START = re.compile(r"PRIVATE KEY(?: BLOCK)?-----")
-_KEY_END = re.compile(r"-----END [A-Z0-9 ]{0,24}PRIVATE KEY")
-LONGEST_KEY = 24_000
-_BREAK = r"(?:\s|\\{1,8}[nr])"
-_KEY_BODY = re.compile(
-    rf"(?:{_BREAK}{{0,80}}(?:(?:[A-Za-z0-9+/=]|\\/){{16,}}|(?:Proc-Type|DEK-Info): [\w,-]+))*"
-)
-_ONLY_KEY = re.compile(r"(?:[A-Za-z0-9+/=\s]|\\{1,8}[nr/])*")
-_KEY_PIECE = re.compile(
-    r"""(?:(?<=\\[nr])|(?<![A-Za-z0-9+/\\]))(?:[A-Za-z0-9+/]{20,}={0,2}|[A-Za-z0-9+/]{2,19}={1,2}(?![\w"]))"""
-)
 
 
 def shaped_secrets(text: str, lower: str) -> Iterator[Span]:
@@ -107,10 +115,12 @@ def shaped_secrets(text: str, lower: str) -> Iterator[Span]:
                 done = match.end()
                 if not is_placeholder(match[1]):
                     yield Span(*match.span(1), rule)
+    for at in occurrences(text, "@tcp("):
+        if match := _GO_DSN.search(text, max(0, at - 258), at):
+            yield Span(*match.span(1), "password in URL")
     for at in occurrences(text, "~"):
         if match := _AZURE_SECRET.match(text, max(0, at - 5)):
             yield Span(*match.span(), "cloud key")
-    yield from _private_keys(text)
 
 
 def _prefixed(text: str) -> Iterator[Span]:
@@ -122,29 +132,3 @@ def _prefixed(text: str) -> Iterator[Span]:
                 at = body.end()
                 if _NOT_WORDS.search(body[0][:256]):
                     yield Span(start, at, "token")
-
-
-def _private_keys(text: str) -> Iterator[Span]:
-    """The lines that begin and end a key stay, and so does whatever a logger put before each line."""
-    marks = list(_KEY_START.finditer(text))
-    for mark, following in zip(marks, [*marks[1:], None], strict=False):
-        if "BEGIN " not in text[max(0, mark.start() - 20) : mark.start()]:
-            continue
-        start = mark.end()
-        limit = min(start + LONGEST_KEY, following.end() if following else len(text))
-        closing = _KEY_END.search(text, start, limit)
-        body = _ONLY_KEY.match(text, start, limit) if closing else _KEY_BODY.match(text, start, limit)
-        if closing and body and body.end() == closing.start():
-            inner = body[0].strip()
-            start += body[0].index(inner)
-            if inner:
-                yield Span(start, start + len(inner), "private key")
-            continue
-        end = closing.start() if closing else limit
-        rule, last = "private key", start
-        for piece in _KEY_PIECE.finditer(text, start, end):
-            if not closing and piece.start() - last > 200:
-                break
-            if not re.fullmatch("[0-9a-f]+", piece[0]):
-                yield Span(*piece.span(), rule)
-                rule, last = "", piece.end()  # One key is counted once.

@@ -11,7 +11,11 @@ from raykeeper.redact.names import MASK
 
 # A backslash is taken only with what it escapes, so that no cut leaves half an escape in a JSON string.
 ESCAPE = r"""\\{1,8}[^\\"'nrt\s]"""
-OPENING_QUOTE = re.compile(r"""(?:[bru](?=\\*["']))?(\\{0,15})(["'])""")
+QUOTE = r"""\\{0,15}["']"""
+GAP = r"(?:\s|\\{1,4}n){0,80}"
+OPENING_QUOTE = re.compile(r"""[bruf]?(\\{0,15})(["'])(?:\1\2\1\2)?""")
+BLOCK_MARK = re.compile(r"[|>][+-]?\d?[ \t]*(?=\r?\n)")
+_INDENTED = re.compile(r"\r?\n(?:[ \t]*\r?\n)*([ \t]*)([^\r\n]*)")
 _END_OF_JSON_STRING = r'"(?:, ?"[\w.-]{1,64}":|[}\]]{1,8}(?:,|\r?$))'
 
 
@@ -49,6 +53,20 @@ def closing_quote(text: str, opening: re.Match[str]) -> int:
     return len(text)
 
 
+def lines_under(text: str, key: int, at: int) -> Iterator[re.Match[str]]:
+    """The following lines that are indented more than the YAML key."""
+    before = text[max(0, key - 200) : key].rpartition("\n")[2]
+    indent = len(before) - len(before.lstrip(" \t-"))
+    while (line := _INDENTED.match(text, at)) and len(line[1]) > indent:
+        yield line
+        at = line.end()
+
+
+def end_of(pattern: re.Pattern[str], text: str, at: int) -> int:
+    found = pattern.match(text, at)
+    return found.end() if found else at
+
+
 def merged(spans: Iterable[Span]) -> list[Span]:
     result: list[Span] = []
     for span in sorted(spans, key=lambda span: (span.start, -span.end, span.mask == MASK)):
@@ -61,7 +79,7 @@ def merged(spans: Iterable[Span]) -> list[Span]:
 
 def hidden(text: str, spans: Iterable[Span], start: int, end: int) -> str:
     """That part of the text, with a mask on each line of each span. The spans are merged."""
-    parts = []
+    parts: list[str] = []
     for span in spans:
         parts += (
             text[start : span.start],

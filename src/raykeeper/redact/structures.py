@@ -81,7 +81,7 @@ class Walk:
             if name in ("managedFields", "managed_fields"):  # Bookkeeping, whose keys can quote values.
                 continue
             if mapping.get("kind") == "Secret" and name in ("data", "stringData"):
-                masked = self.value(value, depth, "secret")
+                masked = self._hide("named value", "", "")
             elif name == "value" and isinstance(label := mapping.get("name"), str) and _tells(label):
                 masked = self.value(value, depth, label)
             else:
