@@ -60,13 +60,18 @@ class Client:
 
     def serves(self, resource: Resource, *, timeout: float | None = None) -> bool:
         """Whether the server has this resource at all. Anyone who is signed in may ask."""
+        return bool(self.verbs(resource, timeout=timeout))
+
+    def verbs(self, resource: Resource, *, timeout: float | None = None) -> Sequence[str]:
+        """What the server can do with this resource, whoever asks. Nothing, if it does not have it."""
         try:
             listing = self._read(self._call(f"get {resource.root}", timeout), resource.root, {})
         except KubeError as error:
             if error.kind == "not-found":
-                return False
+                return ()
             raise
-        return any(entry.get("name") == resource.plural for entry in listing.get("resources") or ())
+        entries = (entry for entry in listing.get("resources") or () if entry.get("name") == resource.plural)
+        return [verb for entry in entries for verb in entry.get("verbs") or ()]
 
     def get(
         self, resource: Resource, name: str, namespace: str | None = None, *, timeout: float | None = None

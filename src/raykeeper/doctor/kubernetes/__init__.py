@@ -1,0 +1,1 @@
+"""`doctor --kubernetes`: what is wrong with Ray on KubeRay or Domino. It only reads."""
