@@ -30,13 +30,22 @@ def open_store(location: str | os.PathLike[str] | None = None) -> Store:
     if not text:
         data_home = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
         return DirectoryStore(Path(data_home, "raykeeper"), is_default=True)
+    if is_bucket_url(text):
+        from raykeeper.archive.bucket import BucketStore
+
+        return BucketStore(text)
+    if text.startswith("file://"):
+        return DirectoryStore(Path(unquote(text.removeprefix("file://"))))
+    return DirectoryStore(Path(os.path.expanduser(text)))
+
+
+def is_bucket_url(text: str) -> bool:
+    """False for a directory. A URL that cannot be an archive's is refused."""
     scheme, is_url, rest = text.partition("://")
     if not is_url and text.partition(":")[0] in _BUCKET_SCHEMES and ":" in text:
         raise UsageError(f"{text} looks like a URL with a slash missing. Write SCHEME://BUCKET/PREFIX.")
-    if not is_url:
-        return DirectoryStore(Path(os.path.expanduser(text)))
-    if scheme == "file":
-        return DirectoryStore(Path(unquote(rest)))
+    if not is_url or scheme == "file":
+        return False
     if scheme not in _BUCKET_SCHEMES:
         raise UsageError(f"An archive cannot be on {scheme}://. Use a directory, s3://, gs:// or az://.")
     if "?" in rest or ":" in rest.partition("/")[0]:
@@ -44,9 +53,7 @@ def open_store(location: str | os.PathLike[str] | None = None) -> Store:
             f"An archive's URL is {scheme}://BUCKET/PREFIX and nothing more. "
             "Give credentials and the endpoint in the environment, such as AWS_ENDPOINT_URL."
         )
-    from raykeeper.archive.bucket import BucketStore
-
-    return BucketStore(text)
+    return True
 
 
 def holds_archive(store: Store) -> bool:

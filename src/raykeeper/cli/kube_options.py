@@ -31,7 +31,7 @@ class KubeChoice:
         return connect(self.kubeconfig, self.context, self.namespace, timeout=timeout)
 
 
-def _name(_context: click.Context, _parameter: click.Parameter, value: str | None) -> str | None:
+def kubernetes_name(_context: click.Context, _parameter: click.Parameter, value: str | None) -> str | None:
     if value is not None and not _NAME.fullmatch(value):
         raise click.BadParameter("names in Kubernetes are made of lower-case letters, digits, '-' and '.'.")
     return value
@@ -47,18 +47,22 @@ _OPTIONS = (
     ),
     click.option("--context", metavar="NAME", help="[default: the kubeconfig's current context]"),
     click.option(
-        "--namespace", "-n", metavar="NAME", callback=_name, help="Where Ray runs. [default: the context's]"
+        "--namespace",
+        "-n",
+        metavar="NAME",
+        callback=kubernetes_name,
+        help="Where Ray runs. [default: the context's]",
     ),
     click.option(
         "--ray-cluster",
         metavar="NAME",
-        callback=_name,
+        callback=kubernetes_name,
         help="Only this RayCluster. [default: all in the namespace]",
     ),
     click.option(
         "--platform-namespace",
         metavar="NAME",
-        callback=_name,
+        callback=kubernetes_name,
         help="On Domino, where Nucleus runs. [default: X-platform beside X-compute, else domino-platform]",
     ),
 )

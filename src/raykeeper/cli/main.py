@@ -25,10 +25,12 @@ COMMANDS = {
     "logs": "logs",
     "why": "why",
     "doctor": "doctor",
+    "bundle": "bundle",
     "export": "export",
     "serve": "serve",
     "clean": "clean",
     "import": "import_",
+    "inject": "inject",
     "hook": "hook",
 }
 

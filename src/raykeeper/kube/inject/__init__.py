@@ -1,0 +1,1 @@
+"""Adds the collector to KubeRay's manifests."""

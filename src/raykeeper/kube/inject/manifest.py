@@ -1,0 +1,140 @@
+"""Finds Ray's resources in a file of manifests, and gives the file back with collectors in them."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from raykeeper.archive.keys import cluster_name_from
+from raykeeper.errors import RaykeeperError
+from raykeeper.kube.inject.fields import mapping, text
+from raykeeper.kube.inject.parsing import Allowance, ManifestError, parse
+from raykeeper.kube.inject.settings import Settings
+from raykeeper.kube.inject.splicing import splice
+from raykeeper.kube.inject.templates import Target, with_collectors
+from raykeeper.kube.platforms import DOMINO, KUBERAY
+from raykeeper.kube.resources import Object
+
+MOST_BYTES, MOST_DOCUMENTS = 16 << 20, 10_000
+
+_CLUSTER_FIELD = {"RayCluster": None, "RayJob": "rayClusterSpec", "RayService": "rayClusterConfig"}
+# YAML allows this line nowhere but between documents.
+_SEPARATOR = re.compile(r"^(?=---(?:\s|$))", re.MULTILINE)
+_KIND = re.compile(r"""^kind: +["']?(\w+)["']?[ \t]*(?:#|\r?$)""", re.MULTILINE)
+_DOMINO = (
+    "This is Domino's resource. It has no place for a sidecar, so there the collector comes with the image: "
+    "see `raykeeper hook --help` and docs/domino.md."
+)
+
+
+@dataclass(frozen=True)
+class Injected:
+    text: str
+    changed: tuple[str, ...]  # Such as "RayJob train".
+    notes: tuple[str, ...]
+
+
+def inject(content: bytes, source: str, settings: Settings) -> Injected:
+    """`source` names the file in messages."""
+    injector, allowance = _Injector(settings), Allowance()
+    pieces, line = [], 1
+    for document in _documents(content, source):
+        try:
+            pieces.append(injector.document(document, allowance))
+        except ManifestError as error:
+            raise RaykeeperError(f"{source}, line {line + error.line}: {error}") from None
+        line += document.count("\n")
+    if not injector.found:
+        lack = (
+            f"{source} holds no KubeRay RayCluster, RayJob or RayService with pods to add the collector to."
+        )
+        raise RaykeeperError("\n".join([lack, *injector.notes]))
+    return Injected("".join(pieces), tuple(injector.changed), tuple(injector.notes))
+
+
+def _documents(content: bytes, source: str) -> list[str]:
+    if len(content) > MOST_BYTES:
+        raise RaykeeperError(f"{source} is larger than {MOST_BYTES >> 20} MiB. Give only Ray's resources.")
+    try:
+        whole = content.decode(json.detect_encoding(content))
+    except UnicodeError:
+        raise RaykeeperError(
+            f"{source} is not text in UTF-8 or UTF-16. Give a YAML or JSON manifest."
+        ) from None
+    if not whole.endswith("\n"):
+        whole += "\r\n" if "\r\n" in whole else "\n"
+    documents = _SEPARATOR.split(whole, MOST_DOCUMENTS + 1)
+    if len(documents) > MOST_DOCUMENTS + 1:
+        raise RaykeeperError(f"{source} has over {MOST_DOCUMENTS:,} documents. Give only Ray's resources.")
+    return documents
+
+
+def _is_of_another_kind(document: str) -> bool:
+    """Such documents pass unread. A chart's CRDs alone would take many seconds to parse."""
+    kinds = _KIND.findall(document)
+    return len(kinds) == 1 and kinds[0] not in _CLUSTER_FIELD and not kinds[0].endswith("List")
+
+
+class _Injector:
+    def __init__(self, settings: Settings) -> None:
+        self.found = False
+        self.changed: list[str] = []
+        self.notes: dict[str, None] = {}
+        self._settings = settings
+
+    def document(self, document: str, allowance: Allowance) -> str:
+        root = None if _is_of_another_kind(document) else parse(document, allowance)
+        if root is None or (wanted := self._resource(root.value)) == root.value:
+            return document
+        result = splice(document, root, wanted)
+        try:
+            again = parse(result, Allowance(sys.maxsize, sys.maxsize))
+        except ManifestError:
+            again = None
+        if again is None or again.value != wanted:
+            raise ManifestError(
+                "this document is laid out in a way that cannot be edited safely. "
+                "Pass it through `kubectl create --dry-run=client -o yaml -f FILE` first."
+            )
+        return result
+
+    def _resource(self, item: Any) -> Any:
+        if not isinstance(item, dict):
+            return item
+        kind, group = str(item.get("kind")), str(item.get("apiVersion")).partition("/")[0]
+        if kind.endswith("List") and isinstance(item.get("items"), list):
+            return item | {"items": [self._resource(inner) for inner in item["items"]]}
+        if kind not in _CLUSTER_FIELD:
+            return item
+        metadata = mapping(item, "metadata")
+        name = text(metadata, "name") or text(metadata, "generateName").rstrip("-")
+        title = f"{kind} {name}".strip()
+        if group != KUBERAY.clusters.group:
+            other = f"Its apiVersion is not {KUBERAY.clusters.api_version}, so it was left as it is."
+            self.notes[f"{title}: {_DOMINO if group == DOMINO.clusters.group else other}"] = None
+            return item
+        try:
+            result = self._kuberay_resource(item, name, title)
+        except ManifestError as error:
+            raise ManifestError(f"{title}: {error}") from None
+        self.changed += [title] if result != item else []
+        return result
+
+    def _kuberay_resource(self, item: Object, name: str, title: str) -> Object:
+        def note(message: str) -> None:
+            self.notes[f"{title}: {message}"] = None
+
+        spec, field = mapping(item, "spec"), _CLUSTER_FIELD[item["kind"]]
+        if field and not spec.get(field):
+            note(f"It has no {field}. Inject the RayCluster that it runs on.")
+            return item
+        self.found = True
+        cluster = self._settings.cluster or cluster_name_from(name or "default")
+        if field is None:
+            known_name = text(mapping(item, "metadata"), "name") or None
+            return item | {"spec": with_collectors(Target(spec, cluster, known_name, self._settings, note))}
+        target = Target(mapping(spec, field), cluster, None, self._settings, note)
+        return item | {"spec": spec | {field: with_collectors(target)}}

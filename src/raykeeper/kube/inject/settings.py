@@ -1,0 +1,31 @@
+"""What the user chose for the collector."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+DEFAULT_CLAIM = "raykeeper-archive"
+#: The group `users`, to which `ray` belongs in Ray's images. Kubernetes adds any other user to it.
+DEFAULT_FS_GROUP = 100
+
+
+@dataclass(frozen=True)
+class Settings:
+    archive: str | None = None  # A bucket's URL, or a directory as the pod sees it.
+    claim: str | None = None
+    secret: str | None = None
+    service_account: str | None = None
+    env: tuple[tuple[str, str], ...] = ()
+    image: str | None = None
+    cluster: str | None = None
+    temp_dir: str | None = None
+    share_processes: bool = False
+    fs_group: int | None = DEFAULT_FS_GROUP
+
+    @property
+    def is_bucket(self) -> bool:
+        return "://" in (self.archive or "")
+
+    @property
+    def archive_claim(self) -> str | None:
+        return self.claim or (None if self.archive else DEFAULT_CLAIM)

@@ -1,0 +1,295 @@
+"""`inject`, with PyYAML as the judge of what the output means. Like kubectl, it reads YAML 1.1."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from raykeeper.cli.main import raykeeper
+from tests.testbed.waiting import wait_until
+
+SAMPLE = (Path(__file__).parent / "manifests" / "ray.yaml").read_text()
+BUCKET = ("--archive", "s3://logs/ray")
+
+
+def run(content, *options):
+    return CliRunner().invoke(raykeeper, ["inject", *options], input=content, catch_exceptions=False)
+
+
+def injected(content, *options):
+    result = run(content, *options)
+    assert result.exit_code == 0, result.stderr
+    return result.stdout_bytes.decode()
+
+
+def load(text):
+    return list(yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+
+
+def cluster(ray=None, pod=None, params=None, kind="RayCluster", **more):
+    def group():
+        containers = [{"name": "ray", "image": "ray:1", **(ray or {})}]
+        return {"rayStartParams": {}, "template": {"spec": {"containers": containers, **(pod or {})}}}
+
+    spec = {"headGroupSpec": group() | {"rayStartParams": params}, "workerGroupSpecs": [group()], **more}
+    spec = spec if kind == "RayCluster" else {"rayClusterSpec": spec}
+    return json.dumps({"apiVersion": "ray.io/v1", "kind": kind, "metadata": {"name": "ml"}, "spec": spec})
+
+
+def pods(text):
+    for item in load(text):
+        if spec := item.get("spec"):
+            spec = spec.get("rayClusterSpec") or spec.get("rayClusterConfig") or spec
+            for group in [spec["headGroupSpec"], *spec.get("workerGroupSpecs", [])]:
+                yield group["template"]["spec"]
+
+
+def collector(pod):
+    (found,) = [container for container in pod["initContainers"] if container["name"] == "raykeeper"]
+    return found
+
+
+def variables(pod):
+    return {one["name"]: one.get("value") or one["valueFrom"] for one in collector(pod)["env"]}
+
+
+def mounts(container):
+    return {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
+
+
+@pytest.fixture(scope="module")
+def once():
+    return injected(SAMPLE)
+
+
+def test_every_head_and_worker_gets_a_sidecar_that_shares_rays_temp_dir(once):
+    found = list(pods(once))
+
+    names = [variables(pod)["RAYKEEPER_CLUSTER"] for pod in found]
+    assert names == ["training"] * 3 + ["nightly"] * 2 + ["ranking"]
+    temp_dirs = [collector(pod)["args"][-1] for pod in found]
+    assert temp_dirs == ["/tmp/ray"] * 3 + ["/scratch/ray"] * 2 + ["/tmp/ray"]
+    for pod, temp_dir in zip(found, temp_dirs, strict=True):
+        assert collector(pod)["restartPolicy"] == "Always"
+        assert mounts(collector(pod))[temp_dir] == mounts(pod["containers"][0])[temp_dir]
+        assert {"POD_NAME", "POD_NAMESPACE", "POD_UID", "POD_IP", "NODE_NAME"} <= variables(pod).keys()
+        assert pod["securityContext"]["fsGroup"] == 100
+        assert "shareProcessNamespace" not in pod
+
+
+def test_the_users_lines_stay_as_they_are_and_in_order(once):
+    output = iter(once.splitlines())
+    flow = ("initContainers: []", "containers: [{")
+
+    assert all(line in output for line in SAMPLE.splitlines() if not line.strip().startswith(flow))
+    assert "initContainers:  # none yet\n" in once
+
+
+def test_twice_is_the_same_as_once(once):
+    assert injected(once) == once
+    options = (*BUCKET, "--secret", "keys", "--share-processes", "--service-account", "ray")
+    first = injected(cluster(), *options)
+    assert injected(first, *options) == first == injected(first)
+
+
+def test_other_options_replace_the_collector_but_keep_its_resources():
+    first = injected(yaml.safe_dump(json.loads(cluster()))).replace("256Mi", "1Gi")
+
+    for pod in pods(injected(first, *BUCKET)):
+        assert variables(pod)["RAYKEEPER_ARCHIVE"] == "s3://logs/ray"
+        assert collector(pod)["resources"]["limits"]["memory"] == "1Gi"
+        assert [volume["name"] for volume in pod["volumes"]] == ["ray-logs"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda item: json.dumps(item, indent=2).encode(),
+        lambda item: yaml.safe_dump(item, indent=6).replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda item: yaml.safe_dump(item, default_flow_style=None).rstrip().encode("utf-16"),
+        lambda item: yaml.safe_dump(item, default_style="|", explicit_start=True, explicit_end=True).encode(),
+    ],
+    ids=["json", "windows", "powershell", "block-scalars"],
+)
+def test_the_layout_does_not_change_the_meaning(write):
+    text = cluster({"env": [{"name": "A", "value": "0644 é\n\n"}]}, {"volumes": []})
+
+    assert load(injected(write(json.loads(text)))) == [json.loads(injected(text))]
+
+
+def test_a_change_to_an_anchor_does_not_reach_what_else_uses_it():
+    text = """
+apiVersion: ray.io/v1
+kind: RayJob
+spec:
+  rayClusterSpec:
+    headGroupSpec:
+      template: &pod
+        spec:
+          containers:
+          - &ray
+            name: ray
+            image: ray:1
+            env: &env
+            - {name: ON, value: "no"}
+          - <<: [*ray]
+            name: helper
+          volumes:
+          - {name: keys, secret: {defaultMode: 0400}}
+  submitterPodTemplate: *pod
+"""
+    (before,), (after,) = load(text), load(output := injected(text))
+
+    assert after["spec"]["submitterPodTemplate"] == before["spec"]["submitterPodTemplate"]
+    assert next(pods(output))["containers"][1] == next(pods(text))["containers"][1]
+
+
+def test_a_list_is_looked_into():
+    text = json.dumps({"apiVersion": "v1", "kind": "List", "items": [{"kind": "Pod"}, json.loads(cluster())]})
+
+    assert json.loads(injected(text))["items"] == [{"kind": "Pod"}, json.loads(injected(cluster()))]
+
+
+def test_a_volume_that_already_holds_the_temp_dir_is_used_unless_kuberay_would_cover_it():
+    mount = {"name": "tmp", "mountPath": "/tmp", "subPathExpr": "$(ME)"}
+    ray = {"volumeMounts": [mount], "env": [{"name": "ME", "value": "me"}, {"name": "OTHER", "value": "x"}]}
+
+    head, worker = pods(injected(cluster(ray, enableInTreeAutoscaling=True), *BUCKET))
+
+    assert mounts(collector(head)) == {"/tmp/ray": "ray-logs"}
+    assert collector(worker)["volumeMounts"] == [mount | {"readOnly": True}]
+    assert variables(worker).keys() & {"ME", "OTHER"} == {"ME"}
+
+
+@pytest.mark.parametrize(
+    "ray",
+    [
+        {"env": [{"name": "RAY_TMPDIR", "value": "/big/"}]},
+        {"args": ["ray start --temp-dir='/big/ray' --block"]},
+    ],
+)
+def test_the_temp_dir_is_found_wherever_it_is_set(ray):
+    assert [collector(pod)["args"][2:] for pod in pods(injected(cluster(ray)))] == [
+        ["--temp-dir", "/big/ray"]
+    ] * 2
+
+
+def test_the_collector_gets_rays_token():
+    def head(*arguments, **options):
+        return next(pods(injected(cluster(*arguments, **options), *BUCKET)))
+
+    for auth, secret in [({}, "ml"), ({"secretName": "mine"}, "mine")]:
+        source = variables(head(authOptions={"mode": "token", **auth}))["RAY_AUTH_TOKEN"]
+        assert source == {"secretKeyRef": {"name": secret, "key": "auth_token", "optional": True}}
+    path = [{"name": "RAY_AUTH_TOKEN_PATH", "value": "/auth/token"}]
+    from_file = head({"env": path, "volumeMounts": [{"name": "auth", "mountPath": "/auth"}]})
+    assert variables(from_file)["RAY_AUTH_TOKEN_PATH"] == "/auth/token"
+    assert mounts(collector(from_file))["/auth"] == "auth"
+    sources = [{"secretRef": {"name": "all"}}]
+    assert collector(head({"envFrom": sources}))["envFrom"] == sources
+    assert "authOptions.secretName" in run(cluster(kind="RayJob", authOptions={"mode": "token"})).stderr
+
+
+def test_a_buckets_keys_go_to_the_collector_alone():
+    options = (*BUCKET, "--secret", "keys", "--env", "AWS_ALLOW_HTTP=true", "--image", "keeper:1")
+
+    for pod in pods(injected(cluster(), *options)):
+        assert collector(pod)["envFrom"] == [{"secretRef": {"name": "keys", "optional": True}}]
+        assert (collector(pod)["image"], variables(pod)["AWS_ALLOW_HTTP"]) == ("keeper:1", "true")
+        assert pod["containers"][0].keys() == {"name", "image", "volumeMounts"}
+        assert "securityContext" not in pod
+
+
+def test_the_collector_is_rays_user_without_its_privileges_and_the_pods_choices_stand():
+    ray = {"securityContext": {"runAsUser": 7, "privileged": True, "capabilities": {"add": ["SYS_ADMIN"]}}}
+    own = {"securityContext": {"fsGroup": 0}, "serviceAccountName": "mine"}
+
+    result = run(cluster(ray, own), "--service-account", "other")
+
+    pod = next(pods(result.stdout))
+    assert collector(pod)["securityContext"] == {"runAsUser": 7, "allowPrivilegeEscalation": False}
+    assert own.items() <= pod.items()
+    assert "keep their service account, mine" in result.stderr
+
+
+def test_the_user_is_told_when_fs_group_reaches_a_volume_of_theirs():
+    ray = {"volumeMounts": [{"name": "data", "mountPath": "/data"}]}
+    text = cluster(ray, {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]})
+
+    assert "the volume data" in run(text).stderr
+    assert "fsGroup" not in injected(text, "--fs-group", "none")
+    assert mounts(collector(next(pods(injected(text, "--archive", "/data/logs")))))["/data"] == "data"
+
+
+def test_the_sidecar_stays_up_when_the_collector_fails_and_passes_on_sigterm(tmp_path):
+    command = collector(next(pods(injected(cluster()))))["command"]
+    slow = f"trap 'echo sealed; exit' TERM; touch {tmp_path}/up; while :; do sleep 0.05; done"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+
+    with subprocess.Popen([*command, "sh", "-c", slow], **pipes) as working:
+        wait_until((tmp_path / "up").exists, 30, "the collector to start")
+        working.terminate()
+        assert working.communicate()[0] == "sealed\n"
+    with subprocess.Popen([*command, "not-installed"], **pipes) as broken:
+        assert any("Not recording" in line for line in broken.stderr)
+        assert broken.poll() is None
+        os.killpg(broken.pid, signal.SIGKILL)
+
+
+_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+_CHAIN = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(100))
+_REFUSED = {
+    "domino": (
+        cluster().replace("ray.io/v1", "distributed-compute.dominodatalab.com/v1alpha1"),
+        "docs/domino.md",
+    ),
+    "empty": ("", "holds no KubeRay"),
+    "job-on-a-cluster": ("{apiVersion: ray.io/v1, kind: RayJob, spec: {}}", "Inject the RayCluster"),
+    "broken": ("kind: Pod\n---\na: 1\n b: [\n", "line 4: this is not valid YAML"),
+    "helm": ("image: {{ .Values.image }}\n", "helm template"),
+    "binary": (b"\x1f\x8b\x08\xff\xfe", "not text"),
+    "twice": ("a: 1\na: 2\n", "line 2: the key 'a' is given twice"),
+    "shape": (cluster({"env": "A=1"}), "RayCluster ml: headGroupSpec: `env` must be a list"),
+    "patch": ("{apiVersion: ray.io/v1, kind: RayCluster}", "not a patch"),
+    "unknown-temp-dir": (cluster(params={"temp-dir": "$HOME/ray"}), "--temp-dir"),
+    "alias-bomb": (_BOMB, "too much to read"),
+    "text-bomb": (f"a: &a {'x' * 9999}\nb: [{'*a,' * 999}]", "too much to read"),
+    "loop": ("a: &a [*a]", "names no anchor"),
+    "deep": ("- " * 100_000, "nested more than"),
+    "deep-by-alias": (_CHAIN, "nested more than"),
+    "long": (b"a: " + b"x" * (3 << 20), "too much to read"),
+    "many": ("---\n" * 20_000, "over 10,000 documents"),
+}
+
+
+@pytest.mark.parametrize("case", _REFUSED)
+def test_what_cannot_be_injected_is_refused_with_the_reason(case):
+    content, reason = _REFUSED[case]
+
+    result = run(content)
+
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert reason in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "reason"),
+    [
+        (["/dev/zero"], 1, "larger than 16 MiB"),
+        (["--archive", "/tmp/ray/archive"], 1, "would go with the pod"),
+        (["--archive", "logs"], 2, "absolute path"),
+        (["--archive", "s3://key:secret@logs"], 2, "nothing more"),
+        ([*BUCKET, "--claim", "logs"], 2, "either"),
+        (["--env", "AWS_REGION"], 2, "NAME=VALUE"),
+    ],
+)
+def test_bad_options_are_refused(options, status, reason):
+    result = run(cluster(), *options)
+
+    assert (result.exit_code, result.stdout) == (status, "")
+    assert reason in result.stderr
