@@ -6,7 +6,18 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import collector, failover, machines, pages, reading, redaction, serving, state, supervisor
+from benchmarks import (
+    bundle,
+    collector,
+    failover,
+    machines,
+    pages,
+    reading,
+    redaction,
+    serving,
+    state,
+    supervisor,
+)
 from tests.testbed.isolation import enter_private_network, use_private_environment
 from tests.testbed.tools import Unavailable
 
@@ -27,6 +38,7 @@ BENCHMARKS = {
     "lag": state.lag,
     "run": machines.run_overhead,
     "doctor": machines.doctor,
+    "bundle": bundle.of_many_pods,
     "slurm": machines.slurm_ready,
     "loss": machines.power_loss,
     "recovery": supervisor.recovery,

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 import click
@@ -29,7 +30,7 @@ def command(ref: str, within: str | None, archive: str | None, as_json: bool) ->
     """Say what died first, why, what fell with it, and what to do.
 
     Give a REF as for `logs`, or error text in a file or on standard input: a traceback, a Slurm output
-    file, or the output of `kubectl describe`. Text needs no archive.
+    file, or the output of `kubectl describe`. Text needs no archive, and nor does a support bundle.
 
     \b
     Examples:
@@ -41,8 +42,11 @@ def command(ref: str, within: str | None, archive: str | None, as_json: bool) ->
     from raykeeper.diagnose.why import why
     from raykeeper.history.archive import open_archive
 
-    is_text = ref == "-" or (ref != "last" and os.path.exists(ref) and not os.path.isdir(ref))
-    verdict = _of_text(ref, archive) if is_text else why(open_archive(archive).find(ref, within))
+    is_path = ref not in ("-", "last") and os.path.exists(ref)
+    verdict = _of_bundle(Path(ref)) if is_path else None
+    is_text = verdict is None and (ref == "-" or (is_path and not os.path.isdir(ref)))
+    if verdict is None:
+        verdict = _of_text(ref, archive) if is_text else why(open_archive(archive).find(ref, within))
     if as_json:
         print_json(telling.as_json(verdict))
         return
@@ -61,6 +65,16 @@ def command(ref: str, within: str | None, archive: str | None, as_json: bool) ->
     sys.stdout.buffer.write(plain(text).encode(sys.stdout.encoding, "backslashreplace") + b"\n")
     sys.stdout.flush()
     note_gaps(verdict.gaps)
+
+
+def _of_bundle(path: Path) -> Verdict | None:
+    from raykeeper.bundle.packing import is_bundle
+
+    if not is_bundle(path):
+        return None
+    from raykeeper.bundle.reading import why_bundle
+
+    return why_bundle(path)
 
 
 def _of_text(path: str, location: str | None) -> Verdict:

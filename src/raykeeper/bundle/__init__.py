@@ -1,0 +1,1 @@
+"""One redacted file for support: making it, and reading it back."""

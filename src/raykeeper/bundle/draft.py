@@ -1,0 +1,175 @@
+"""A bundle while it is gathered. Everything passes through here, and is redacted before it meets a disk."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from raykeeper.archive.keys import new_id
+from raykeeper.bundle.excerpt import Excerpt
+from raykeeper.bundle.model import Limits, Omission, Reason
+from raykeeper.collect.notes import json_line
+from raykeeper.redact.redactor import Redactor
+
+_LONGEST_NAME = 240
+_LONGEST_DETAIL = 600
+_CHUNK = 1 << 20
+
+
+class ClosedError(Exception):
+    """The time is up. Whoever is still gathering should stop."""
+
+
+class NoRoomError(Exception):
+    """The bundle has reached its size."""
+
+
+class Added(NamedTuple):
+    path: str  # Not always the one asked for: names are redacted too.
+    size: int
+
+
+class Draft:
+    """Safe from any thread."""
+
+    def __init__(self, root: Path, limits: Limits, redactor: Redactor) -> None:
+        self.id = new_id()
+        self.root = root
+        self.limits = limits
+        self.redactor = redactor
+        self.size = 0
+        self.paths: set[str] = set()
+        self.sources: list[str] = []
+        self.versions: list[str] = []
+        self.omissions: list[Omission] = []
+        self.unfinished: dict[str, Callable[[], None]] = {}  # What each open folder needs at the end.
+        self.disk_error: OSError | None = None
+        self._lock = threading.Lock()
+        self._folders: set[str] = set()
+        self._claimed: set[tuple[str, str]] = set()
+        self._sole_writer: threading.Thread | None = None
+
+    def close(self) -> None:
+        """From now on only the calling thread may add anything."""
+        with self._lock:
+            self._sole_writer = threading.current_thread()
+
+    def check_open(self) -> None:
+        if self._sole_writer not in (None, threading.current_thread()):
+            raise ClosedError
+
+    def omit(self, reason: Reason, subject: str, detail: str) -> None:
+        omission = Omission(reason, self.clean(subject), self.clean(detail)[:_LONGEST_DETAIL])
+        with self._lock:
+            self.check_open()
+            self.omissions.append(omission)
+
+    def note_source(self, text: str) -> None:
+        self.sources.append(self.clean(text))
+
+    def note_version(self, text: str) -> None:
+        self.versions.append(self.clean(text))
+
+    def clean(self, text: str) -> str:
+        return self.redactor.text(text.encode(errors="backslashreplace").decode())
+
+    def claim(self, run: str, nodes: Iterable[str]) -> bool:
+        """Whether these nodes' logs are the caller's to add. Two redacted copies could not be joined."""
+        wanted = {(run, node) for node in nodes}
+        with self._lock:
+            if not wanted.isdisjoint(self._claimed):
+                return False
+            self._claimed |= wanted
+        return True
+
+    def claimed_runs(self) -> set[str]:
+        with self._lock:
+            return {run for run, _ in self._claimed}
+
+    def folder(self, *names: str) -> str:
+        return "/".join(map(self._name, names))
+
+    def new_folder(self, parent: str, name: str, child: str) -> str:
+        """A folder that nobody else has been given."""
+        name, child = self._name(name), self._name(child)
+        with self._lock:
+            folder, number = f"{parent}/{name}/{child}", 1
+            while folder.lower() in self._folders:
+                number += 1
+                folder = f"{parent}/{name}-{number}/{child}"
+            self._folders.add(folder.lower())
+        return folder
+
+    def add_log(self, folder: str, name: str, excerpt: Excerpt, modified: float | None = None) -> Added:
+        mark = [b"[raykeeper bundle: %d bytes were cut here]\n" % excerpt.cut] if excerpt.cut else []
+        parts = [*self._redacted(excerpt.head), *mark, *self._redacted(excerpt.tail)]
+        return self._add(folder, name, b"".join(parts), modified)
+
+    def add_records(self, folder: str, name: str, lines: Iterable[bytes], modified: float) -> Added:
+        """JSON lines. One that damage has broken is left out, as any reader would."""
+        kept = []
+        for line in lines:
+            self.check_open()
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                kept.append(json_line(self.redactor.structure(msgspec.json.decode(line))))
+        return self._add(folder, name, b"".join(kept), modified)
+
+    def add_json(self, folder: str, name: str, value: Any) -> Added:
+        return self._add(folder, name, as_json(self.redactor.structure(value)), None)
+
+    def add_redacted(self, folder: str, name: str, data: bytes) -> Added:
+        """For what the caller has put through the redactor."""
+        return self._add(folder, name, data, None)
+
+    def add_derived(self, folder: str, name: str, data: bytes) -> Added:
+        """For what was made only of redacted things, and which the bundle needs however full it is."""
+        return self._add(folder, name, data, None, always=True)
+
+    def _redacted(self, data: bytes) -> Iterable[bytes]:
+        for chunk in self.redactor.stream(data[at : at + _CHUNK] for at in range(0, len(data), _CHUNK)):
+            self.check_open()
+            yield chunk
+
+    def _name(self, name: str) -> str:
+        """Names come from clusters and from logs' folders, so none may lead anywhere."""
+        safe = "".join(c if c.isprintable() and c not in "/\\" else "_" for c in self.clean(name))
+        return safe.encode()[:_LONGEST_NAME].decode(errors="ignore") if safe.strip(".") else "_"
+
+    def _add(
+        self, folder: str, name: str, data: bytes, modified: float | None, *, always: bool = False
+    ) -> Added:
+        wanted = "/".join(filter(None, [folder, *map(str if always else self._name, name.split("/"))]))
+        with self._lock:
+            self.check_open()
+            if self.size + len(data) > self.limits.size and not always:
+                raise NoRoomError
+            path, number = wanted, 1
+            while path in self.paths:
+                number += 1
+                path = f"{wanted}-{number}"
+            target = self.root / path
+            try:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(data)
+            except (FileExistsError, NotADirectoryError, IsADirectoryError):
+                raise
+            except OSError as error:
+                self.disk_error = error
+                raise
+            if modified is not None:
+                with contextlib.suppress(OverflowError, ValueError):
+                    os.utime(target, (modified, modified))
+            self.paths.add(path)
+            self.size += len(data)
+        return Added(path, len(data))
+
+
+def as_json(value: object) -> bytes:
+    return json.dumps(msgspec.to_builtins(value), indent=1).encode() + b"\n"
