@@ -28,7 +28,7 @@ from raykeeper.collect.transcribing import mark_exports_as_ours
 from raykeeper.collect.tree import Descriptors, LogTree
 from raykeeper.collect.watching import Watcher
 from raykeeper.host.files import raise_open_file_limit
-from raykeeper.host.identity import host_facts
+from raykeeper.host.identity import SERVICE_ACCOUNT, host_facts
 from raykeeper.raycompat.layout import QUIET_MEANS_ENDED
 from raykeeper.version import VERSION
 
@@ -55,6 +55,7 @@ class Settings:
     linger: float = 0.0  # Once told to stop, wait up to this long for a stopping Ray's last lines.
     own_exports: bool = False  # It was raykeeper that switched on this Ray's export files.
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)  # For Ray's token.
+    service_account: Path = SERVICE_ACCOUNT
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ class Collector:
             settings.temp_dirs, self._watcher, say, find_processes=settings.find_processes
         )
         self._descriptors = Descriptors(0)
-        self._host = {**host_facts(), "raykeeper_version": VERSION, "kernel": platform.release()}
+        self._host = host_facts({**os.environ, **settings.environ}, settings.service_account)
+        self._host |= {"raykeeper_version": VERSION, "kernel": platform.release()}
         self._described: dict[str, str] = {}
         self._followed: dict[Found, Followed] = {}
         self._queued: list[tuple[Found, Path]] = []
@@ -275,4 +277,6 @@ class Collector:
         if self._has_ended(found, now):
             followed.is_old, followed.signature = True, signature_of(log_dir)
             recorder.end(ENDED, now)
+        else:
+            followed.find_pod(self._settings.environ, self._settings.service_account, self._say)
         followed.watch(now, self._settings.environ, self._say)

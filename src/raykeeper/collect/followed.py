@@ -1,4 +1,4 @@
-"""One session that is being followed: its recorder, and the poller and witness that add to its record."""
+"""One session that is being followed: its recorder, and the watchers that add to its record."""
 
 from __future__ import annotations
 
@@ -7,14 +7,18 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from raykeeper.collect.discovery import Signature
 from raykeeper.collect.polling import Poller
 from raykeeper.collect.recorder import Recorder
 from raykeeper.collect.witness import Witness
 from raykeeper.raycompat.dashboard import DASHBOARD_LOG
-from raykeeper.raycompat.layout import parse_log_name
+from raykeeper.raycompat.layout import GCS_LOG, parse_log_name
 from raykeeper.raycompat.running import Daemon, versions_of
+
+if TYPE_CHECKING:
+    from raykeeper.collect.pod_watch import PodWatch
 
 _LAST_LOOK = 3.0
 
@@ -28,7 +32,8 @@ class Followed:
     versions: tuple[tuple[str, str], ...] = ()
     is_old: bool = False
     poller: Poller | None = None
-    _last_look: tuple[threading.Event, float] | None = None  # Its end, and how long to wait for that.
+    _last_look: tuple[list[threading.Event], float] | None = None  # Its ends, and how long to wait for them.
+    _pods: PodWatch | None = None
     _witness: Witness | None = None
     _files_seen: int = 0
 
@@ -40,6 +45,12 @@ class Followed:
         self._witness = self._witness or Witness(self.log_dir, self.recorder.notes)
         self._witness.meet(daemons)
 
+    def find_pod(self, environ: Mapping[str, str], account: Path, say: Callable[[str], None]) -> None:
+        if environ.get("KUBERNETES_SERVICE_HOST") and environ.get("RAYKEEPER_WATCH_PODS") != "0":
+            from raykeeper.collect.pod_watch import PodWatch
+
+            self._pods = PodWatch(self.recorder.notes, environ, account, say)
+
     def watch(self, now: float, environ: Mapping[str, str], say: Callable[[str], None]) -> None:
         if self.recorder.ending:
             return
@@ -48,6 +59,8 @@ class Followed:
         if self.poller is None and DASHBOARD_LOG in files:
             with contextlib.suppress(RuntimeError):  # The host is out of threads, for now.
                 self.poller = Poller(harvest.tree, self.recorder.notes, harvest.transcriber, environ, say)
+        if self._pods and GCS_LOG in files:
+            self._pods.watch_cluster()
         if self._witness:
             if len(files) != self._files_seen:
                 self._files_seen = len(files)
@@ -59,11 +72,12 @@ class Followed:
                 self._witness.step(now)
 
     def has_looked(self, now: float) -> bool:
-        """Begin the last look at Ray's state, and say whether it is over."""
-        if self.poller is None:
+        """Begin the last look at Ray's state and at the pod, and say whether it is over."""
+        askers = [one for one in (self.poller, self._pods) if one]
+        if not askers:
             return True
-        self._last_look = self._last_look or (self.poller.look(), now + _LAST_LOOK)
-        return self._last_look[0].is_set() or now >= self._last_look[1]
+        self._last_look = self._last_look or ([one.look() for one in askers], now + _LAST_LOOK)
+        return all(done.is_set() for done in self._last_look[0]) or now >= self._last_look[1]
 
     def end(self, reason: str, now: float, *, early: bool = False) -> None:
         if self._witness:
@@ -73,7 +87,7 @@ class Followed:
         self.recorder.end(reason, now, early=early)
 
     def stop_watching(self) -> None:
-        for watcher in (self.poller, self._witness):
+        for watcher in (self.poller, self._witness, self._pods):
             if watcher:
                 watcher.close()
-        self.poller = self._witness = None
+        self.poller = self._witness = self._pods = None

@@ -8,6 +8,7 @@ from typing import Literal
 
 from raykeeper.diagnose.model import Quote
 from raykeeper.diagnose.passage import Passage
+from raykeeper.history.pods import Event, Pod, Stop
 from raykeeper.history.witnessed import Exit
 
 JobOutcome = Literal["failed", "succeeded", "running", "cut off", "unknown"]
@@ -26,6 +27,36 @@ class Said:
 
 
 @dataclass(frozen=True)
+class PodEvidence:
+    """One pod object. Another of the same name is another pod."""
+
+    states: Sequence[Pod]  # Oldest first.
+    events: Sequence[Event] = ()  # About it, or naming it.
+    rescales: Sequence[Event] = ()  # Of its cluster.
+    stop: Stop | None = None  # The end of the container that the node ran in.
+    is_last: bool = True  # No later node ran in it.
+
+    @property
+    def last(self) -> Pod:
+        return self.states[-1]
+
+    @property
+    def stops(self) -> list[Stop]:
+        known = {stop for state in self.states for stop in state.stops}
+        return sorted(known, key=lambda stop: (stop.finished, stop.started, stop.reason))
+
+    @property
+    def grace(self) -> int | None:
+        """What was asked for. The kubelet ends every deletion with a second one, of no grace."""
+        return max((state.grace for state in self.states if state.grace is not None), default=None)
+
+    @property
+    def was_forced(self) -> bool:
+        """A pod that is not running gets no grace either."""
+        return self.grace == 0 and self.last.phase == "Running"
+
+
+@dataclass(frozen=True)
 class NodeEvidence:
     id: str
     name: str  # For people.
@@ -41,6 +72,7 @@ class NodeEvidence:
     gcs_last_write: float | None = None
     exits: Sequence[Exit] = ()  # Of its daemons.
     journal: Sequence[Said] = ()
+    pod: PodEvidence | None = None
 
 
 @dataclass(frozen=True)
@@ -100,4 +132,5 @@ class Evidence:
     scheduling: Sequence[Said] = ()  # Ray's complaints that something cannot be placed.
     promotions: Sequence[Said] = ()  # A peer's word that it is starting the head.
     failed_starts: Sequence[Passage] = ()
+    pods: Sequence[PodEvidence] = ()  # Those in which no node is known.
     facts: Mapping[str, str] = field(default_factory=dict)

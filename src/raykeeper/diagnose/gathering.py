@@ -1,4 +1,4 @@
-"""Reads a run's evidence from the archive. All of diagnosis's I/O is here and in excerpts.py."""
+"""Reads a run's evidence from the archive. All I/O is here, in excerpts.py and in pod_gathering.py."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from raykeeper.diagnose.evidence import (
 )
 from raykeeper.diagnose.model import Quote
 from raykeeper.diagnose.passage import Passage, shorten
+from raykeeper.diagnose.pod_gathering import with_pods
 from raykeeper.history.endings import RUN_ENDED
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
@@ -63,7 +64,7 @@ class Gatherer:
     def gather(self) -> Evidence:
         run = self._view.describe()
         tasks = self._failed_tasks()
-        return Evidence(
+        evidence = Evidence(
             run=run.id,
             nodes=list(self._nodes()),
             workers=self._workers(tasks),
@@ -79,6 +80,9 @@ class Gatherer:
             failed_starts=list(self._failed_starts()),
             facts=run.facts,
         )
+        evidence, gaps = with_pods(evidence, self._view, self._directories, self._state)
+        self.gaps += gaps
+        return evidence
 
     def _said(self, event: Row) -> Said:
         text = event["message"].replace("\\n", "\n")

@@ -11,6 +11,7 @@ from raykeeper.diagnose.evidence import Evidence, JobEvidence, TaskFailure
 from raykeeper.diagnose.model import Finding
 from raykeeper.diagnose.node_deaths import CLOCK_SKEW, ORDINARY_ENDS, explain_node
 from raykeeper.diagnose.passage import Passage
+from raykeeper.diagnose.pod_ends import explain_pod
 from raykeeper.diagnose.reading import findings_in
 from raykeeper.diagnose.slurm_ends import under_slurms_end
 from raykeeper.diagnose.work_failures import (
@@ -40,8 +41,13 @@ _MOMENTS = 5.0
 _MOST_CASUALTIES = 6
 
 
-def diagnose(evidence: Evidence, wanted: Callable[[Finding], bool] = lambda _: True) -> list[Finding]:
-    """`wanted` chooses before like findings are joined, so that one node is not told another's story."""
+def diagnose(
+    evidence: Evidence, wanted: Callable[[Finding], bool] = lambda _: True, *, every_pod: bool = False
+) -> list[Finding]:
+    """`wanted` chooses before like findings are joined, so that one node is not told another's story.
+
+    `every_pod` also tells of pods whose end was ordinary and cost nothing.
+    """
     nodes = _under_the_head(evidence, [found for node in evidence.nodes if (found := explain_node(node))])
     nodes = [_with_failover(found, evidence) for found in nodes]
     kills = [explain_memory_kill(node, said) for node, said in evidence.memory_kills]
@@ -67,7 +73,12 @@ def diagnose(evidence: Evidence, wanted: Callable[[Finding], bool] = lambda _: T
     ]
     for job in evidence.jobs:
         _add_job(findings, job)
-    kept = [_settle(found, evidence.jobs) for found in findings if _matters(found, evidence)]
+    findings += filter(None, map(explain_pod, evidence.pods))
+    kept = [
+        _settle(found, evidence.jobs)
+        for found in findings
+        if (every_pod and found.pod and found.cause != "node-lost") or _matters(found, evidence)
+    ]
     ranked = sorted(
         _grouped(filter(wanted, kept)), key=lambda found: (_OUTCOMES[found.outcome], found.time or math.inf)
     )
@@ -259,6 +270,7 @@ def _matters(found: Finding, evidence: Evidence) -> bool:
         bool(found.casualties)
         or not (found.cause in ORDINARY_ENDS or unconfirmed)
         or found.outcome == "fatal"
+        or bool(found.cause == "node-stopped" and node and node.pod and node.pod.was_forced)
     )
 
 

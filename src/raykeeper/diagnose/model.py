@@ -41,6 +41,7 @@ class Finding:
     workers: tuple[str, ...] = ()
     jobs: tuple[str, ...] = ()
     pid: int | None = None
+    pod: str | None = None
     more: str | None = None  # The command that shows more.
 
 

@@ -10,6 +10,7 @@ from raykeeper.diagnose.evidence import NodeEvidence, Said
 from raykeeper.diagnose.exits import deepened, finding, how_it_ended, killed_for_memory, witness_quote
 from raykeeper.diagnose.model import Certainty, Finding, Quote
 from raykeeper.diagnose.passage import Passage
+from raykeeper.diagnose.pod_ends import with_pods_end
 from raykeeper.diagnose.reading import matches_in
 from raykeeper.diagnose.rules.head import GCS_GONE
 from raykeeper.diagnose.rules.node import AGENT_FAILED, RAYLET_GONE, TOLD_TO_STOP, WRONGLY_DEAD
@@ -233,7 +234,7 @@ RULES: Sequence[Callable[[NodeEvidence], Finding | None]] = (
 
 
 def explain_node(node: NodeEvidence) -> Finding | None:
-    found = next(filter(None, (rule(node) for rule in RULES)), None)
+    found = with_pods_end(next(filter(None, (rule(node) for rule in RULES)), None), node)
     if found is None:
         return None
     times = [

@@ -24,19 +24,16 @@ _CERTAINTIES = ("certain", "likely", "possible")
 
 
 def why(selection: Selection) -> Verdict:
-    """Why a run failed, or what befell one node, job, worker, task or actor in it."""
-    own = (
-        {directory.place.sites for directory in selection.directories()}
-        if selection.kind == "node"
-        else set()
-    )
+    """Why a run failed, or what befell one node, pod, job, worker, task or actor in it."""
+    is_machine = selection.kind in ("node", "pod")
+    own = {directory.place.sites for directory in selection.directories()} if is_machine else set()
 
     def near(place: Place) -> bool:
         """A node's fate is in its own logs and the head's, however many other nodes there are."""
-        return place.sites in own or any(node.get("role") == "head" for node in place.node_records)
+        return place.sites in own or place.has_head
 
-    gatherer = Gatherer(selection.view, near if own else None)
-    findings = diagnose(gatherer.gather(), _concerning(selection))
+    gatherer = Gatherer(selection.view, near if own or selection.kind == "pod" else None)
+    findings = diagnose(gatherer.gather(), _concerning(selection), every_pod=is_machine)
     return Verdict(tuple(findings), tuple(gatherer.gaps), selection.view.key.run)
 
 
@@ -86,6 +83,13 @@ def _concerning(selection: Selection) -> Callable[[Finding], bool]:
         return lambda found: (
             selection.id in (found.node, *found.nodes)
             or any(selection.id[:12] in name for name in found.casualties)
+        )
+    if selection.kind == "pod":
+        inside = {node.id for node in selection.nodes()}
+        return lambda found: (
+            found.pod == selection.id
+            or found.node in inside
+            or any(node[:12] in name for node in inside for name in found.casualties)
         )
     rows = selection.rows()
     jobs = {row.get("job_id") for row in rows}

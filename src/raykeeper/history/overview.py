@@ -45,6 +45,10 @@ class Place:
         return list(merged.values())
 
     @property
+    def has_head(self) -> bool:
+        return any(node.get("role") == "head" for node in self.node_records)
+
+    @property
     def started(self) -> float:
         return min(min(s.first_write or s.life.started, s.life.started) for s, _ in self.heard)
 

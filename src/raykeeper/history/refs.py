@@ -11,6 +11,7 @@ from raykeeper.archive.catalog import ID_PREFIX
 from raykeeper.archive.keys import RunKey
 from raykeeper.errors import RefError
 from raykeeper.history.overview import Place
+from raykeeper.history.pods import pod_records
 from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Kind, Selection
 
@@ -42,12 +43,14 @@ def resolve(ref: str, views: Sequence[RunView], location: str) -> Selection:
         hits = [*_ids(ref, views), *_run_prefixes(ref, views)]
         if not any(hit.exact for hit in hits):
             hits += [*_processes(ref, views), *_machines(ref, views)]
+        hits = hits or list(_names_from_imports(ref, views))
         hits = hits or _state_ids(ref, views) or _ids_not_yet_summarised(ref, views)
+        hits = hits or _pods_without_logs(ref.removeprefix("pod/"), views)
     if not hits:
         raise RefError(
             f"Nothing in {location} matches {ref!r}. A REF is `last`, a cluster or run, a node, worker, job, "
             f"submission, actor, task or lease id, at least {SHORTEST_PREFIX} of its first characters, "
-            "or IP:PID. "
+            "a pod's name, or IP:PID. "
             "`raykeeper ls` lists the runs, and --in RUN searches one of them in full."
         )
     return only(ref, [hit.selection for hit in hits if hit.exact] or [hit.selection for hit in hits])
@@ -174,9 +177,33 @@ def _processes(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
 
 def _machines(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
     for view in views:
+        nodes = view.nodes(view.places)
+        name = ref.removeprefix("pod/")  # As kubectl prints it.
+        in_pod = [node for node in nodes if node.facts.get("pod") == name]
+        if len(in_pod) > 1:  # Its container was restarted, or a StatefulSet made it again.
+            yield _Hit(Selection("pod", name, view), True)
+            continue
+        for node in in_pod or [node for node in nodes if ref in (node.host, node.ip)]:
+            yield _Hit(Selection("node", node.id, view), True)
+
+
+def _pods_without_logs(name: str, views: Sequence[RunView]) -> list[_Hit]:
+    """Those that only a head's collector saw. No summary lists them."""
+    heads = [(view, [p for p in view.places if p.has_head and "pod" in p.facts]) for view in views]
+    for view, places in [pair for pair in heads if pair[1]][:_MOST_RUNS_OPENED]:
+        if any(pod.name == name for pod in pod_records(view.open(places)).pods):
+            return [_Hit(Selection("pod", name, view), True)]
+    return []
+
+
+def _names_from_imports(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
+    """A RayCluster, its RayJob or RayService, a dump's host, or a node whose own logs are missing."""
+    for view in views:
         for node in view.nodes(view.places):
-            if ref in (node.facts.get("pod"), node.host, node.ip):
+            if ref == node.facts.get("ssh_host") or _matches(ref, node.id):
                 yield _Hit(Selection("node", node.id, view), True)
+            elif ref in (node.facts.get("ray_cluster"), node.facts.get("owner")):
+                yield _Hit(Selection("run", view.key.run, view), True)
 
 
 def _slurm_job(job: str, views: Sequence[RunView]) -> list[_Hit]:

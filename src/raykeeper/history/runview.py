@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from raykeeper.archive.catalog import ID_PREFIX, read_summaries
+from raykeeper.archive.catalog import ID_PREFIX, list_runs, read_summaries
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.store import Entry, Store, fetch_each
 from raykeeper.history.logdir import LogDirectory
@@ -29,6 +29,11 @@ class RunView:
 
     def describe(self) -> Run:
         return describe_run(self.key, self.places, self.jobs(), time.time())
+
+    def successor(self) -> RunView | None:
+        """The cluster's next run. Sessions are named by their start."""
+        later = [key for key in list_runs(self._store) if key.cluster == self.key.cluster and key > self.key]
+        return RunView(self._store, min(later)) if later else None
 
     def state(self) -> RunState:
         if None not in self._states:

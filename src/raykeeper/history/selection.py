@@ -20,12 +20,13 @@ from raykeeper.history.state import Page
 from raykeeper.raycompat.layout import RAY_START_LOG, logical_name, parse_log_name
 from raykeeper.raycompat.state import Filter, Row, schema_of
 
-Kind = Literal["run", "node", "worker", "job", "submission", "task", "actor"]
+Kind = Literal["run", "node", "worker", "job", "submission", "task", "actor", "pod"]
 
 # The kinds of log that `logs` prints. The first group that has any is taken.
 _OUTPUT: dict[Kind, tuple[tuple[str, ...], ...]] = {
     "run": (("driver-output",),),
     "node": (("raylet",),),
+    "pod": (("raylet",),),
     "worker": (("worker-output",), ("core-worker", "core-driver")),
     "job": (("driver-output",), ("worker-output",), ("core-driver",)),
     "submission": (("driver-output",), ("supervisor",)),
@@ -36,7 +37,7 @@ _OUTPUT: dict[Kind, tuple[tuple[str, ...], ...]] = {
 
 @dataclass(frozen=True)
 class Selection:
-    """A run, or one node, worker, job, submission, task or actor in it, as it was when found."""
+    """A run, or one node, worker, job, submission, task, actor or pod in it, as it was when found."""
 
     kind: Kind
     id: str
@@ -60,7 +61,7 @@ class Selection:
         if self.kind in ("task", "actor"):
             return self.view.state_about(self.kind, self.id).get(f"{self.kind}s", self.id)
         kind = "jobs" if self.kind == "submission" else f"{self.kind}s"
-        return [] if self.kind == "run" else self.view.state().get(kind, self.id)
+        return [] if self.kind in ("run", "pod") else self.view.state().get(kind, self.id)
 
     def table(self, kind: str, filters: Sequence[Filter] = (), limit: int | None = None) -> Page:
         """The rows of a kind that have to do with it, such as a job's tasks or a task's workers."""
@@ -77,7 +78,7 @@ class Selection:
     def nodes(self) -> list[Node]:
         """Newest first."""
         nodes = self.view.nodes(self._places())[::-1]
-        if self.kind == "run":
+        if self.kind in ("run", "pod"):
             return nodes
         wanted = {self.id} if self.kind == "node" else {log.node for log in self.files()}
         return [node for node in nodes if node.id in wanted or None in wanted]
@@ -87,7 +88,7 @@ class Selection:
         logs = [log for directory in self.directories() for log in directory.logs]
         if self.kind == "node":
             logs = [log for log in logs if log.node in (self.id, None)]
-        elif self.kind != "run":
+        elif self.kind not in ("run", "pod"):
             logs = self._own(logs)
         return logs if pattern is None else [hit for log in logs if (hit := _matching(log, pattern))]
 
@@ -108,7 +109,7 @@ class Selection:
 
     def gaps(self, logs: Sequence[LogFile] | None = None) -> list[Gap]:
         """What is known to be missing: from all of it, or from the given logs."""
-        if logs is None and self.kind in ("run", "node"):
+        if logs is None and self.kind in ("run", "node", "pod"):
             return [gap for directory in self.directories() for gap in directory.gaps()]
         logs = self.files() if logs is None else logs
         names = {(log.place, log.name) for log in logs}
@@ -135,6 +136,8 @@ class Selection:
         places = self.view.places
         if self.kind == "run" or (self.kind in ("job", "submission") and len(places) <= FEW_PLACES):
             return places
+        if self.kind == "pod":
+            return [place for place in places if place.facts.get("pod") == self.id]
         prefix = self.id[:ID_PREFIX]
         if self.kind in ("task", "actor"):
             nodes = {row["node_id"] for row in self.rows()}
@@ -173,9 +176,9 @@ class Selection:
     def _relation(self, kind: str) -> tuple[str, set[str]]:
         """The column that ties rows of a kind to it, and the values that do."""
         columns = schema_of(kind).columns
-        own = f"{self.kind}_id"
+        own = "node_id" if self.kind == "pod" else f"{self.kind}_id"
         if column := next((name for name in (own, f"driver_{own}") if name in columns), None):
-            return column, {self.id}
+            return column, {node.id for node in self.nodes()} if self.kind == "pod" else {self.id}
         wanted = "worker" if kind == "workers" else "actor" if kind == "actors" else "job"
         if self.kind == "submission" and kind != "workers":
             wanted = "job"

@@ -38,6 +38,18 @@ class Tail:
             self._positions.update(dict.fromkeys(ids, generation.size))
 
 
+def records_in(
+    reader: Reader, channel: str, name: str, decoder: msgspec.json.Decoder[_Record]
+) -> list[_Record]:
+    tail = Tail()
+    return [
+        record
+        for generation in reader.generations.get((channel, name), ())
+        for lines in tail.news(reader, generation)
+        for record in decode_lines(decoder, lines)
+    ]
+
+
 def decode_lines(decoder: msgspec.json.Decoder[_Record], lines: bytes) -> list[_Record]:
     """A line that damage has cut, or that has a shape unknown to us, costs only itself."""
     with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):

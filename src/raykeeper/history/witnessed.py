@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from raykeeper.history.logdir import LogDirectory
-from raykeeper.history.tailing import Tail, decode_lines
+from raykeeper.history.tailing import records_in
 
 _Record = TypeVar("_Record")
 
@@ -64,10 +64,4 @@ def samples(directory: LogDirectory) -> list[Sample]:
 
 
 def _records(directory: LogDirectory, name: str, decoder: msgspec.json.Decoder[_Record]) -> list[_Record]:
-    tail, reader = Tail(), directory.reader
-    return [
-        record
-        for generation in reader.generations.get((CHANNEL, name), ())
-        for lines in tail.news(reader, generation)
-        for record in decode_lines(decoder, lines)
-    ]
+    return records_in(directory.reader, CHANNEL, name, decoder)

@@ -8,11 +8,14 @@ import socket
 from collections.abc import Mapping
 from pathlib import Path
 
-_POD_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_FROM_ENVIRONMENT = {
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_OF_A_POD = {
     "pod": "POD_NAME",
     "namespace": "POD_NAMESPACE",
+    "pod_uid": "POD_UID",
     "kubernetes_node": "NODE_NAME",
+}
+_FROM_ENVIRONMENT = {
     "slurm_job": "SLURM_JOB_ID",
     "slurm_array_job": "SLURM_ARRAY_JOB_ID",
     "slurm_array_task": "SLURM_ARRAY_TASK_ID",
@@ -20,14 +23,22 @@ _FROM_ENVIRONMENT = {
 }
 
 
-def host_facts(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+def host_facts(
+    environment: Mapping[str, str] = os.environ, account: Path = SERVICE_ACCOUNT
+) -> dict[str, str]:
     facts = {"host": socket.gethostname(), "ip": environment.get("POD_IP") or _first_address()}
-    if "KUBERNETES_SERVICE_HOST" in environment:
-        facts["pod"] = facts["host"]
-        with contextlib.suppress(OSError):
-            facts["namespace"] = _POD_NAMESPACE_FILE.read_text().strip()
+    facts.update(pod_facts(environment, account))
     facts.update({fact: environment[name] for fact, name in _FROM_ENVIRONMENT.items() if name in environment})
     return {fact: value for fact, value in facts.items() if value}
+
+
+def pod_facts(environment: Mapping[str, str], account: Path) -> dict[str, str]:
+    facts = {}
+    if "KUBERNETES_SERVICE_HOST" in environment:
+        facts["pod"] = socket.gethostname().partition(".")[0]
+        with contextlib.suppress(OSError, ValueError):
+            facts["namespace"] = (account / "namespace").read_text().strip()
+    return facts | {fact: environment[name] for fact, name in _OF_A_POD.items() if environment.get(name)}
 
 
 def _first_address() -> str:

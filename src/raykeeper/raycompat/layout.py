@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 LOGS = "logs"
+GCS_LOG = "gcs_server.out"  # Only a head has one.
 SOCKETS = "sockets"
 SPILLED_PREFIX = "ray_spilled_objects"
 # Files that raykeeper adds to a log directory.

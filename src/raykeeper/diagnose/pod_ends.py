@@ -1,0 +1,237 @@
+"""Kubernetes' account of how a pod ended, weighed against Ray's own. No I/O.
+
+From inside Ray, a scale-down, an eviction and a preemption are all a SIGTERM, and OOMKilled is a silence.
+"""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import replace
+
+from raykeeper.diagnose.evidence import NodeEvidence, PodEvidence
+from raykeeper.diagnose.exits import finding
+from raykeeper.diagnose.model import Certainty, Finding, Quote
+from raykeeper.diagnose.passage import shorten
+from raykeeper.history.pods import Event, Remark, Stop
+
+_KILLED = 128 + signal.SIGKILL
+_MOMENTS, _GRACE = 5.0, 60.0
+# By the reason of a pod's status, an event or the condition DisruptionTarget. The most telling come first.
+_DISRUPTIONS = {
+    "PreemptionByScheduler": ("preemption", "The scheduler preempted {} for one of higher priority."),
+    "Preempted": ("preemption", "The scheduler preempted {} for one of higher priority."),
+    "Preempting": ("preemption", "The kubelet preempted {} for a critical pod."),
+    "Evicted": ("k8s-evicted", "The kubelet evicted {}."),
+    "Terminated": ("preemption", "The machine of {} was shut down, as when a spot instance is taken back."),
+    "NodeShutdown": ("preemption", "The machine of {} was shut down, as when a spot instance is taken back."),
+    "EvictionByEvictionAPI": (
+        "k8s-evicted",
+        "Kubernetes evicted {} on request, as when its machine is drained.",
+    ),
+    "DeletionByTaintManager": ("k8s-evicted", "Kubernetes evicted {} for a taint on its machine."),
+    "DeletionByPodGC": ("node-lost", "Kubernetes removed {} because its machine was gone."),
+    "TerminationByKubelet": ("k8s-evicted", "The kubelet ended {}."),
+}
+_GUESSED = ("Terminated", "NodeShutdown", "TerminationByKubelet")
+_PRIORITY = "Give Ray's pods, and above all the head, a higher `priorityClassName`."
+_FIXES = {
+    "PreemptionByScheduler": _PRIORITY,
+    "Preempted": _PRIORITY,
+    "EvictionByEvictionAPI": "Find who drained the machine: an upgrade, or the cluster's own autoscaler. "
+    "A PodDisruptionBudget holds off both.",
+    "DeletionByTaintManager": "`kubectl describe node` shows the taint. Most often it was not ready.",
+}
+_WAITS = {
+    "Unschedulable": ("k8s-unschedulable", "No Kubernetes node could take {}."),
+    "CrashLoopBackOff": ("k8s-crash-loop", "A container of {} kept exiting."),
+    **dict.fromkeys(
+        ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"),
+        ("k8s-image-pull", "Kubernetes could not pull an image of {}."),
+    ),
+}
+# KubeRay words it otherwise when it removes a pod that has failed.
+_SCALED_BY_KUBERAY = re.compile(r"Deleted [Pp]od \S+$|.*scale-down")
+_SILENT_DEATHS = ("node-lost", "raylet-died", "agent-failure", "gcs-died", "kernel-oom")
+
+
+def with_pods_end(own: Finding | None, node: NodeEvidence) -> Finding | None:
+    """`own` is what Ray's logs and the witness make of it."""
+    if (pod := node.pod) is None:
+        return own
+    subject = f"pod {pod.last.name}"
+    fate = _fate(pod, subject) if pod.is_last else None
+    if pod.stop and _came_first(pod.stop, pod, fate):
+        found = _after_stop(own, pod.stop, pod, subject)
+    elif fate and own and _knows_better(own, fate, node):
+        found = _citing(own, *fate.evidence)
+    else:
+        found = _citing(fate, *own.evidence) if fate and own else fate or own
+    return replace(found, pod=pod.last.name) if found else None
+
+
+def explain_pod(pod: PodEvidence) -> Finding | None:
+    """For one in which no node is known: Ray never started there, or nothing recorded it."""
+    subject = f"pod {pod.last.name}"
+    found = _fate(pod, subject)
+    if pod.stop and _came_first(pod.stop, pod, found):
+        found = _out_of_memory(pod.stop, pod, subject) or _failed_probe(pod.stop, pod, subject) or found
+    waiting = pod.last.waiting
+    if found is None and waiting and waiting.reason in _WAITS:
+        cause, summary = _WAITS[waiting.reason]
+        found = finding(cause, "certain", subject, summary.format(subject), _quote(pod, waiting))
+        found = replace(found, time=waiting.time or pod.last.time)
+    return replace(found, level="node", pod=pod.last.name) if found else None
+
+
+def _fate(pod: PodEvidence, subject: str) -> Finding | None:
+    return _disrupted(pod, subject) or _deleted(pod, subject)
+
+
+def _disrupted(pod: PodEvidence, subject: str) -> Finding | None:
+    last = pod.last
+    remarks = [
+        Remark(e.reason, e.message, e.time) for e in pod.events if e.reason in ("Evicted", "Preempted")
+    ]
+    remarks += filter(None, [last.status])
+    # The condition is only an intention, until the pod is deleted or has failed.
+    if last.disruption and (last.deleted or last.gone or last.phase in ("Failed", "Succeeded")):
+        remarks.append(last.disruption)
+    told = {remark.reason: remark for remark in remarks}
+    reason = next((reason for reason in _DISRUPTIONS if reason in told), None)
+    if reason is None:
+        return None
+    cause, summary = _DISRUPTIONS[reason]
+    summary = summary.format(subject) + (f" {shorten(told[reason].message)}" if reason == "Evicted" else "")
+    certainty: Certainty = "likely" if reason in _GUESSED else "certain"
+    quotes = [_quote(pod, remark) for remark in (told[reason], *told.values())]
+    asked_by = [_event_quote(event) for event in pod.events if event.reason == "ScaleDown"]
+    found = finding(cause, certainty, subject, summary.strip(), *dict.fromkeys([*quotes, *asked_by]))
+    times = [*(remark.time for remark in remarks), last.deleted]
+    ended = pod.stops[-1].finished if pod.stops else None
+    time = min(filter(None, times), default=ended or last.time)
+    return replace(found, fix=_FIXES.get(reason, found.fix), time=time)
+
+
+def _deleted(pod: PodEvidence, subject: str) -> Finding | None:
+    last = pod.last
+    if last.deleted is None:
+        if not last.gone:
+            return None
+        quote = _quote(pod, Remark("Gone", "It went while the collector was not watching."))
+        return replace(
+            finding("node-stopped", "possible", subject, f"Kubernetes no longer has {subject}.", quote),
+            time=last.time,
+        )
+    manner = "deleted by force" if pod.was_forced else "deleted"
+    quote = _quote(pod, Remark("Deleted", f"with a grace period of {pod.grace or 0} s"))
+    near = [event for event in pod.events if event.kind != "Pod" and abs(event.time - last.deleted) < _GRACE]
+    if scaled := _scaled_down(pod, near, subject, last.deleted):
+        return replace(_citing(scaled, quote), time=last.deleted)
+    found = finding(
+        "node-stopped", "certain", subject, f"Pod {last.name} was {manner}.", quote, *map(_event_quote, near)
+    )
+    return replace(
+        found,
+        time=last.deleted,
+        ruled_out=("an eviction or a preemption, which Kubernetes 1.26 and later mark on the pod",),
+        fix="The API server's audit log says who deleted it. "
+        "`max_retries` and `max_restarts` let work survive it.",
+    )
+
+
+def _scaled_down(pod: PodEvidence, near: list[Event], subject: str, deleted: float) -> Finding | None:
+    for event in near:
+        if event.reason == "DeletedWorkerPod" and _SCALED_BY_KUBERAY.match(event.message):
+            summary = f"KubeRay removed {subject} to scale the cluster down."
+            found = finding("idle-scale-down", "likely", subject, summary, _event_quote(event))
+            return replace(
+                found, to_settle="The autoscaler's log. Lowering `replicas` by hand looks the same."
+            )
+    # A StatefulSet that shrinks to N removes the pods numbered N and above, one after another.
+    number = pod.last.name.rpartition("-worker-")[2]
+    for event in [one for one in pod.rescales if pod.last.created <= one.time <= deleted + _MOMENTS][-1:]:
+        size = re.match(r"New size: (\d{1,9})", event.message)
+        if size and number.isdecimal() and int(number) >= int(size[1]):
+            summary = f"Kubernetes' autoscaler scaled the workers down to {size[1]}, which removed {subject}."
+            return replace(
+                finding("idle-scale-down", "certain", subject, summary, _event_quote(event)),
+                fix="That autoscaler goes by CPU and memory use, and knows nothing of Ray's tasks. "
+                "Raise the cluster's minimum of workers, or switch autoscaling off.",
+            )
+    return None
+
+
+def _came_first(stop: Stop, pod: PodEvidence, fate: Finding | None) -> bool:
+    """An operator deletes a pod whose container has died. That deletion is not the cause."""
+    if fate is None or fate.time is None:
+        return True
+    if fate.cause in ("k8s-evicted", "preemption") and stop.reason != "OOMKilled":
+        return stop.finished + _GRACE < fate.time  # The kubelet kills first, and says why afterwards.
+    seen_first = any(stop in state.stops and not (state.deleted or state.gone) for state in pod.states)
+    return stop.finished < fate.time or (stop.finished == fate.time and seen_first)
+
+
+def _knows_better(own: Finding, fate: Finding, node: NodeEvidence) -> bool:
+    if fate.certainty == "possible":
+        return True
+    if own.cause in ("idle-scale-down", "preemption"):
+        # Ray was told why it was drained, where Kubernetes only saw a request.
+        return fate.cause == "node-stopped" or (own.cause == "preemption" and fate.cause != own.cause)
+    deaths = [*(one.time for one in node.exits), node.gcs_verdict.time if node.gcs_verdict else None]
+    slack = _MOMENTS if fate.cause == "node-stopped" else _GRACE
+    return any(time and fate.time and time + slack < fate.time for time in deaths)
+
+
+def _after_stop(own: Finding | None, stop: Stop, pod: PodEvidence, subject: str) -> Finding | None:
+    found = _out_of_memory(stop, pod, subject)
+    if found and found.certainty != "certain" and own and own.cause not in _SILENT_DEATHS:
+        found = None
+    if found := found or _failed_probe(stop, pod, subject):
+        return _citing(found, *own.evidence) if own else found
+    quote = _stop_quote(stop, pod)
+    # The reason is Unknown when the machine has restarted.
+    if (own is None or own.cause == "node-lost") and stop.reason == "Error":
+        summary = f"Ray's container in {subject} exited with status {stop.exit_code}. Its machine stayed up."
+        return replace(finding("raylet-died", "possible", subject, summary, quote), time=stop.finished)
+    return _citing(own, quote) if own else None
+
+
+def _out_of_memory(stop: Stop, pod: PodEvidence, subject: str) -> Finding | None:
+    """The runtime also says OOMKilled if any one process was, however the container ended later."""
+    if stop.reason != "OOMKilled" or stop.exit_code == 0:
+        return None
+    limit = f" Its limit is {pod.last.memory_limit}." if pod.last.memory_limit else ""
+    summary = f"Ray's container in {subject} was OOMKilled.{limit}"
+    certainty: Certainty = "certain" if stop.exit_code == _KILLED else "likely"
+    found = finding("kernel-oom", certainty, subject, summary, _stop_quote(stop, pod))
+    return replace(found, time=stop.finished)
+
+
+def _failed_probe(stop: Stop, pod: PodEvidence, subject: str) -> Finding | None:
+    during = [event for event in pod.events if stop.started < event.time <= stop.finished + 1]
+    kills = [event for event in during if event.reason == "Killing" and " probe" in event.message]
+    if not kills or kills[-1].time + _GRACE < stop.finished:
+        return None
+    failures = [event for event in during if event.reason == "Unhealthy"]
+    quotes = (*map(_event_quote, [kills[-1], *failures[-1:]]), _stop_quote(stop, pod))
+    summary = f"The kubelet stopped Ray's container in {subject}, because its probe kept failing."
+    return replace(finding("k8s-probe", "likely", subject, summary, *quotes), time=kills[-1].time)
+
+
+def _citing(found: Finding, *quotes: Quote) -> Finding:
+    return replace(found, evidence=(*found.evidence[:2], *quotes, *found.evidence[2:]))
+
+
+def _quote(pod: PodEvidence, remark: Remark) -> Quote:
+    text = f"{remark.reason}: {remark.message}" if remark.message else remark.reason
+    return Quote(f"kubernetes/pod/{pod.last.name}", None, shorten(text))
+
+
+def _stop_quote(stop: Stop, pod: PodEvidence) -> Quote:
+    return _quote(pod, Remark(stop.reason or "Ended", f"exit code {stop.exit_code}. {stop.message}".strip()))
+
+
+def _event_quote(event: Event) -> Quote:
+    source = f"kubernetes/{event.kind.lower()}/{event.name}"
+    return Quote(source, None, shorten(f"{event.reason}: {event.message}"))
