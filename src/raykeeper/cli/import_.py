@@ -11,28 +11,33 @@ from raykeeper.errors import RaykeeperError, StoreError
 
 
 @click.command("import", short_help="Take existing log directories and tarballs into the archive.")
-@click.argument(
-    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path)
-)
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False))
 @cluster_option
 @archive_option
 @json_option
-def command(paths: tuple[Path, ...], cluster: str | None, archive: str | None, as_json: bool) -> None:
+def command(paths: tuple[str, ...], cluster: str | None, archive: str | None, as_json: bool) -> None:
     """Take in a Ray temp dir, a session dir, a bare logs/, a tree of several nodes, or tar or zip files.
+
+    It also reads a support bundle, the output of `ray cluster-dump` and `kubectl ray log`, and a KubeRay
+    History Server's bucket, by URL or as a copy. Without --cluster, these keep their cluster's own name.
 
     Only what the archive lacks is stored, so twice is the same as once.
 
     \b
-    Example:
+    Examples:
       raykeeper import /tmp/ray worker-3.tar.gz --cluster training
+      raykeeper import s3://ray-history/log
     """
-    from raykeeper.archive.keys import check_cluster_name
+    from raykeeper.archive.keys import check_cluster_name, cluster_name_from
     from raykeeper.archive.location import check_writable, open_store
+    from raykeeper.bundle.packing import is_bundle
+    from raykeeper.bundle.reading import bundled_sources
+    from raykeeper.bundle.restoring import restore
     from raykeeper.collect.importing import import_log_dir
     from raykeeper.collect.sources import find_sources
     from raykeeper.history.model import Gap
 
-    cluster = check_cluster_name(cluster or "default")
+    cluster = check_cluster_name(cluster) if cluster else None  # A bundle knows its own.
     store = open_store(archive)
     check_writable(store)
     problems: list[str] = []
@@ -44,9 +49,14 @@ def command(paths: tuple[Path, ...], cluster: str | None, archive: str | None, a
 
     for path in paths:
         before = len(records), len(problems)
-        for source in find_sources(path, complain):
+        bundled = is_bundle(Path(path))
+        for source in bundled_sources(Path(path), complain) if bundled else find_sources(path, complain):
+            name = cluster or cluster_name_from(source.origin.cluster or "default")
             try:
-                done = import_log_dir(store, cluster, source.log_dir)
+                if bundled:
+                    done = restore(store, cluster, source.log_dir)
+                else:
+                    done = import_log_dir(store, name, source.log_dir, source.origin)
             except StoreError:
                 raise
             except (RaykeeperError, OSError) as error:
@@ -57,7 +67,8 @@ def command(paths: tuple[Path, ...], cluster: str | None, archive: str | None, a
                 {"id": done.run, **vars(done), "gaps": list(map(vars, gaps)), "source": source.shown_as}
             )
             news = f"{size_text(done.new_bytes)} new" if done.new_bytes else "nothing new"
-            say(f"{one_line(source.shown_as)}: {counted(done.files, 'file')}, {news}, in run {done.run}.")
+            run = done.run if cluster or not source.origin.cluster else f"{done.run} of cluster {name}"
+            say(f"{one_line(source.shown_as)}: {counted(done.files, 'file')}, {news}, in run {run}.")
             note_gaps(gaps)
             problems += [gap.detail for gap in gaps if gap.reason == "unreadable"]
         if before == (len(records), len(problems)):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from raykeeper.archive.catalog import is_pruned, read_summaries, summarise
+from raykeeper.archive.catalog import ID_PREFIX, is_pruned, read_summaries, summarise
 from raykeeper.archive.generations import Generation
 from raykeeper.archive.keys import RunKey, cluster_name_from
 from raykeeper.archive.reader import Reader
@@ -27,8 +27,12 @@ from raykeeper.archive.records import (
 from raykeeper.archive.segment import SegmentBuilder
 from raykeeper.archive.store import Store
 from raykeeper.archive.writer import Writer
-from raykeeper.collect.follower import Follower
+from raykeeper.collect.dating import times_from_lines
+from raykeeper.collect.follower import Follower, is_full
 from raykeeper.collect.harvest import ROTATED_AWAY
+from raykeeper.collect.notes import RecordStream
+from raykeeper.collect.origins import UNKNOWN, Origin
+from raykeeper.collect.ray_events import EventRecords
 from raykeeper.collect.resuming import file_fingerprint, resume_point
 from raykeeper.collect.roster import Roster
 from raykeeper.collect.sites import copy_site, live_site, node_ids_in
@@ -36,6 +40,7 @@ from raykeeper.collect.transcribing import Transcriber, transcribed_so_far
 from raykeeper.collect.tree import Descriptors, LogFile, LogTree
 from raykeeper.collect.watching import Watcher
 from raykeeper.errors import DamageError, RaykeeperError
+from raykeeper.history.accounts import STATE_CHANNEL
 from raykeeper.raycompat.layout import (
     LOGS_THAT_NAME_THE_SESSION,
     SESSION_NAME,
@@ -58,13 +63,13 @@ class Imported:
     gaps: tuple[Gap, ...]
 
 
-def import_log_dir(store: Store, cluster: str, log_dir: Path) -> Imported:
+def import_log_dir(store: Store, cluster: str, log_dir: Path, origin: Origin = UNKNOWN) -> Imported:
     with contextlib.closing(LogTree(log_dir, Watcher(enabled=False), Descriptors(_OPEN_AT_ONCE))) as tree:
         changes = tree.look_at_all()
         files = sorted(tree.files.values(), key=lambda file: (-logical_name(file.path)[1], file.path))
-        node_ids = node_ids_in(tree)
+        node_ids = node_ids_in(tree) or ([origin.node["id"]] if origin.node else [])
         own_site = copy_site(node_ids[0]) if node_ids else _site_from_content(tree, files)
-        run = RunKey(cluster, _run_name(tree, own_site))
+        run = RunKey(cluster, cluster_name_from(origin.run) if origin.run else _run_name(tree, own_site))
         if is_pruned(store, run):
             raise RaykeeperError(
                 f"{run.run} was pruned from cluster {cluster}. Import it with another --cluster."
@@ -74,9 +79,13 @@ def import_log_dir(store: Store, cluster: str, log_dir: Path) -> Imported:
         for reason, paths in (("skipped", changes.skipped), ("unreadable", changes.denied)):
             for path, detail in paths.items():
                 job.declare(reason, detail, path)
+        for gap in origin.gaps:
+            job.declare(gap.reason, gap.detail, gap.path)
+        times = {} if origin.keeps_times else times_from_lines(tree)
         for file in files:
-            job.take(file)
-        job.seal()
+            job.take(file, times.get(file.path))
+        job.take_events(origin.event_files)
+        job.seal(origin)
         return Imported(cluster, run.run, tuple(node_ids), len(files), job.new_bytes, tuple(job.gaps))
 
 
@@ -134,6 +143,11 @@ def _is_intact(reader: Reader, generation: Generation) -> bool:
         return False
 
 
+def _with_known_node(nodes: list[dict[str, str]], known: Mapping[str, str]) -> list[dict[str, str]]:
+    found = [{**known, **node} if node["id"] == known.get("id") else node for node in nodes]
+    return found or ([dict(known)] if known else [])
+
+
 class _Import:
     def __init__(self, tree: LogTree, reader: Reader, writer: Writer) -> None:
         self.new_bytes = 0
@@ -145,7 +159,7 @@ class _Import:
         self._builder = SegmentBuilder()
         self._unclaimed = {name: list(found) for name, found in reader.generations.items()}
         self._streams = {g.longest.id: g.longest for found in reader.generations.values() for g in found}
-        self._names: set[str] = set()
+        self._modified: dict[str, int] = {}  # Of each log's newest file so far.
         self._transcriber = Transcriber(tree, writer.id)
         self._transcriber.done_before = transcribed_so_far(reader)
 
@@ -155,7 +169,7 @@ class _Import:
         if not any((known.reason, known.path) == (reason, gap.path) for known in self._reader.gaps):
             self._builder.gaps.append(gap)
 
-    def take(self, file: LogFile) -> None:
+    def take(self, file: LogFile, modified_ns: int | None) -> None:
         """Call with each log's oldest file first."""
         descriptor = self._tree.descriptor_of(file)
         if descriptor is None:
@@ -165,14 +179,18 @@ class _Import:
             self._flush()
         if self._transcriber.withholds(file):
             return
+        name, rank = logical_name(file.path)
+        is_oldest = name not in self._modified
+        # Readers order a log's files by time, and a download gives them its own times, in any order.
+        file.modified_ns = self._modified[name] = max(
+            modified_ns or file.modified_ns, self._modified.get(name, 0)
+        )
         file.born = time.time_ns()
         follower = Follower.begin(file, self._writer.id)
         follower.stream = fresh = replace(follower.stream, inode="")
         known = self._unclaimed.get((FILE_CHANNEL, fresh.name), [])
-        name, rank = logical_name(file.path)
-        if name not in self._names and not known and lost_its_start(name, rank, self._tree.head_of(file)):
+        if is_oldest and not known and lost_its_start(name, rank, self._tree.head_of(file)):
             self.declare("missed", ROTATED_AWAY, name)
-        self._names.add(name)
         if twin := next(self._twins(known, fresh, descriptor, file.size), None):
             known.remove(twin)
             stream = resume_point(twin)
@@ -187,8 +205,20 @@ class _Import:
             self._flush()
         self._streams[follower.stream.id] = follower.stream
 
-    def seal(self) -> None:
-        if not self._builder and not self._writer.flushes and self._reader.lives:
+    def take_events(self, paths: Sequence[Path]) -> None:
+        records = EventRecords(self._transcriber.masker, self._transcriber.digest)
+        for name, data in records.of(paths):
+            if name not in self._transcriber.done_before:
+                RecordStream(self._writer.id, STATE_CHANNEL, name).write(self._builder, data, time.time())
+                if is_full(self._builder):
+                    self._flush()
+        if not records.is_whole:
+            self.declare("unparsed", "Some of Ray's events could not be understood, and were left out.", "")
+
+    def seal(self, origin: Origin) -> None:
+        facts = {key: escape_path(value) for key, value in origin.facts.items()}
+        known = [facts.items() <= life.facts.items() for life in self._reader.lives.values()]
+        if not self._builder and not self._writer.flushes and any(known):
             return
         roster = Roster()
         roster.learn(self._streams.values())
@@ -198,8 +228,8 @@ class _Import:
             site=self._writer.site,
             started=self._started,
             time=now,
-            facts={"raykeeper_version": VERSION},
-            nodes=roster.nodes,
+            facts={**facts, "raykeeper_version": VERSION},
+            nodes=_with_known_node(roster.nodes, origin.node),
             seal=Seal(now, IMPORTED),
         )
         self._builder.lives.append(life)
@@ -207,6 +237,8 @@ class _Import:
         self._flush()
         streams = list(self._streams.values())
         summary = summarise(life, streams, flushes=self._writer.flushes, gaps=gaps)
+        if origin.node and "node" not in summary.ids:
+            summary = replace(summary, ids={**summary.ids, "node": [origin.node["id"][:ID_PREFIX]]})
         self._writer.publish(self._transcriber.digest.add_to(summary, streams))
 
     def _twins(

@@ -6,25 +6,25 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from raykeeper.archive.permissions import explain_denial
+from raykeeper.collect.history_server import in_bucket, in_copy, is_servers_session
+from raykeeper.collect.origins import POD_OUTPUT, Source, dump_origin, is_node_dump, is_pod_folder, pod_origin
 from raykeeper.collect.unpacking import SUFFIXES, unpack
 from raykeeper.errors import RaykeeperError
 from raykeeper.raycompat.layout import LOGS, is_session_name, looks_like_log_dir
 
+__all__ = ["Source", "find_sources"]
+
 MAX_NESTING = 3
 
 
-class Source(NamedTuple):
-    log_dir: Path  # Unpacked ones last only until the next source is asked for.
-    shown_as: str
-
-
-def find_sources(path: Path, complain: Callable[[str], None]) -> Iterator[Source]:
+def find_sources(path: Path | str, complain: Callable[[str], None]) -> Iterator[Source]:
     """The path itself may be a link, such as session_latest. No link below it is followed."""
     real = Path(os.path.realpath(path))
-    if real.is_dir():
+    if "://" in str(path):
+        yield from in_bucket(str(path), complain)
+    elif real.is_dir():
         yield from _in_tree(real, str(path), complain, 0)
     elif real.is_file() and looks_like_log_dir([real.name]):
         complain(f"{path} is a single log. Import the directory that holds it.")
@@ -47,7 +47,16 @@ def _in_file(path: Path, shown_as: str, complain: Callable[[str], None], nesting
         except RaykeeperError as error:
             complain(str(error))
             return
+        if is_node_dump(path.name) and not (target / LOGS).is_dir():
+            complain(f"{shown_as} holds no logs. Ray's dump looks only in /tmp/ray/session_latest.")
         yield from _in_tree(target, shown_as, complain, nesting + 1)
+
+
+def _names_beside(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder.parent)
+    except OSError:
+        return []
 
 
 def _holds_sessions(folder: Path) -> bool:
@@ -66,13 +75,24 @@ def _in_tree(root: Path, shown_as: str, complain: Callable[[str], None], nesting
         folder = Path(name)
         shown = os.path.normpath(os.path.join(shown_as, folder.relative_to(root)))
         folders.sort()
-        if is_session_name(folder.name) and LOGS in folders:
+        named = Path(os.path.abspath(shown))  # With the names of the tar files that it came through.
+        if is_session_name(folder.name) and is_servers_session(folder, folders):
+            folders.clear()
+            yield from in_copy(folder, shown, complain)
+        elif is_session_name(folder.name) and LOGS in folders:
             folders[:] = [LOGS]
+        elif is_pod_folder(named.name, files) and looks_like_log_dir(files):
+            folders.clear()
+            yield Source(folder, shown, pod_origin(named, _names_beside(folder)))
+        elif is_pod_folder(named.name, files) and len(files) == 1 and not folders:
+            complain(
+                f"{shown} holds only {POD_OUTPUT}: the download broke off there. Read that file as it is."
+            )
         elif (folder.name == LOGS and is_session_name(folder.parent.name)) or (
             looks_like_log_dir(files) and not _holds_sessions(folder)
         ):
             folders.clear()
-            yield Source(folder, shown)
+            yield Source(folder, shown, dump_origin(named))
         else:
             for file in sorted(files):
                 packed = folder / file

@@ -88,17 +88,19 @@ def unpack(source: Path, target: Path, shown_as: str) -> list[str]:
     return refused
 
 
-def _parts(name: str) -> list[str] | None:
+def safe_parts(name: str) -> list[str] | None:
     parts = [part for part in name.split("/") if part not in ("", ".")]
     return parts if parts and ".." not in parts and "\0" not in name and len(parts) <= _MAX_DEPTH else None
 
 
 def _write(member: _Member, target: Path) -> str | None:
-    parts, linked = _parts(member.name), _parts(member.link)
+    parts, linked = safe_parts(member.name), safe_parts(member.link)
     if parts is None or (member.content is None and linked is None):
         return "its name leads outside, or too deep"
     is_litter = parts[0] == "__MACOSX" or parts[-1].startswith("._")
     if is_litter or any(is_session_name(a) and b == "runtime_resources" for a, b in pairwise(parts)):
+        return None
+    if member.content is None and linked == parts:  # How tar stores a file that it was given twice.
         return None
     path = target.joinpath(*parts)
     try:

@@ -1,0 +1,33 @@
+"""When a log was last written, going by its own lines. Ray stamps them in local time, and names no zone."""
+
+from __future__ import annotations
+
+import re
+from datetime import datetime, timezone
+
+LOG_WITH_A_UNIX_TIME = "dashboard_agent.log"
+_STAMP = rb"(?m)^\[?(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d),(\d{3})"
+_BOTH_CLOCKS = re.compile(_STAMP + rb"[^\n]{1,120}? Monitor events logs modified after (\d{10})")
+_AGENT_LOOKS_BACK = 1800
+_ZONE_STEP = 900
+
+
+def utc_offset(agent_log: bytes) -> int:
+    """In seconds, from a line that the agent writes as it starts. Without it, UTC is assumed."""
+    if not (match := _BOTH_CLOCKS.search(agent_log)) or (local := _seconds(match[1], match[2])) is None:
+        return 0
+    return round((local - int(match[3]) - _AGENT_LOOKS_BACK) / _ZONE_STEP) * _ZONE_STEP
+
+
+def last_stamp(tail: bytes, offset: int) -> float | None:
+    stamps = re.findall(_STAMP, tail)
+    local = _seconds(*stamps[-1]) if stamps else None
+    return None if local is None else local - offset
+
+
+def _seconds(stamp: bytes, milliseconds: bytes) -> float | None:
+    try:
+        when = datetime.fromisoformat(stamp.decode()).replace(tzinfo=timezone.utc)
+    except ValueError:
+        return None
+    return when.timestamp() + int(milliseconds) / 1000
