@@ -5,9 +5,12 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
 import click
+from click.core import ParameterSource
 
+from raykeeper.cli.kube_options import KubeChoice, kube_options, kubernetes_name
 from raykeeper.cli.options import (
     archive_option,
     cluster_option,
@@ -19,12 +22,16 @@ from raykeeper.cli.recorders import require_linux
 from raykeeper.cli.reports import print_json
 from raykeeper.cli.terminal import plain
 
+if TYPE_CHECKING:
+    from raykeeper.doctor.model import Check
+
 _FOUND_A_FAILURE = 3
+_SECONDS_FOR_A_HOST, _SECONDS_FOR_KUBERNETES = 1.5, 20
 _PORT = click.IntRange(0, 65535)
 _AS_FOR_RAY = "As you would give it to `ray start`."
 
 
-@click.command("doctor", short_help="Say what will go wrong on this host, before it does.")
+@click.command("doctor", short_help="Say what will go wrong on this host or on Kubernetes.")
 @click.option("--address", metavar="HOST:PORT", help="Check this head too. [default: $RAY_ADDRESS]")
 @peers_option
 @secret_file_option
@@ -34,11 +41,17 @@ _AS_FOR_RAY = "As you would give it to `ray start`."
     "--timeout",
     metavar="SECONDS",
     type=click.FloatRange(0.1, 600),
-    default=1.5,
-    show_default=True,
-    help="How long to wait for answers, in all.",
+    help=f"How long to wait for answers, in all. [default: {_SECONDS_FOR_A_HOST}; "
+    f"for Kubernetes {_SECONDS_FOR_KUBERNETES}]",
 )
 @json_option
+@kube_options
+@click.option(
+    "--workspace",
+    metavar="POD",
+    callback=kubernetes_name,
+    help="The pod that connects to Ray, to compare its versions. [default: on Domino, the cluster's run]",
+)
 @click.option("--temp-dir", metavar="DIR", help=_AS_FOR_RAY)
 @click.option("--node-ip-address", metavar="IP", help=_AS_FOR_RAY)
 @click.option("--port", metavar="PORT", type=_PORT, help=_AS_FOR_RAY)
@@ -57,13 +70,16 @@ def command(
     secret_file: Path | None,
     cluster: str | None,
     archive: str | None,
-    timeout: float,
+    timeout: float | None,
     as_json: bool,
+    kube: KubeChoice | None,
+    workspace: str | None,
     **for_ray: str | int | None,
 ) -> None:
     """Check this host without starting Ray, and say how to fix what is wrong.
 
     Run it as the user, and in the environment, that Ray will have. It changes nothing.
+    With --kubernetes it checks KubeRay or Domino instead, and the Ray clusters in a namespace.
     The exit status is 3 if a check fails.
 
     \b
@@ -72,23 +88,56 @@ def command(
       raykeeper doctor --address head:6379
       raykeeper doctor --peers a,b,c
       srun raykeeper doctor --json
+      raykeeper doctor --kubernetes -n ml
     """
+    if kube:
+        _refuse_host_options("peers", "secret_file", "cluster", "archive", *for_ray)
+        _report(_examine_kubernetes(kube, workspace, timeout or _SECONDS_FOR_KUBERNETES), as_json)
+    if workspace:
+        raise click.UsageError("--workspace names a pod, so it needs --kubernetes.")
     require_linux("doctor")
 
-    from raykeeper.doctor import telling
     from raykeeper.doctor.areas import host_areas
     from raykeeper.doctor.examination import examine
     from raykeeper.doctor.knocking import Deadline
     from raykeeper.raycompat.options import StartOptions
 
     words = [f"--{name.replace('_', '-')}={value}" for name, value in for_ray.items() if value is not None]
-    deadline = Deadline.after(timeout)
+    deadline = Deadline.after(timeout or _SECONDS_FOR_A_HOST)
     areas = host_areas(StartOptions(tuple(words)), archive, os.environ, deadline)
     if peers is not None:
         from raykeeper.failover.checks import peers_area
 
         areas.append(peers_area(peers, cluster or "default", words, secret_file))
-    checks = examine(areas, deadline)
+    _report(examine(areas, deadline), as_json)
+
+
+def _refuse_host_options(*names: str) -> None:
+    for name in names:
+        if click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            hint = " To check one RayCluster, use --ray-cluster." if name == "cluster" else ""
+            raise click.UsageError(f"--{name.replace('_', '-')} is for a host, not for Kubernetes.{hint}")
+
+
+def _examine_kubernetes(kube: KubeChoice, workspace: str | None, seconds: float) -> list[Check]:
+    from raykeeper.doctor.kubernetes.examination import examine
+
+    # One call that hangs leaves time for those that come after it.
+    client = kube.connect(seconds / 2)
+    where = f"context {client.context}" if client.context else "this pod's cluster"
+    click.echo(plain(f"Checking namespace {client.namespace} in {where}."), err=True)
+    return examine(
+        client,
+        kube.ray_cluster,
+        platform_namespace=kube.platform_namespace,
+        workspace=workspace,
+        seconds=seconds,
+    )
+
+
+def _report(checks: list[Check], as_json: bool) -> NoReturn:
+    from raykeeper.doctor import telling
+
     with contextlib.suppress(BrokenPipeError):
         if as_json:
             print_json(telling.as_json(checks))

@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-from raykeeper.doctor.kubernetes import definitions
+from raykeeper.doctor.kubernetes import (
+    clusters,
+    components,
+    definitions,
+    log_survival,
+    network,
+    pods,
+    shared_memory,
+    versions,
+)
 from raykeeper.doctor.kubernetes.facts import Facts
 from raykeeper.doctor.kubernetes.gathering import gather
 from raykeeper.doctor.kubernetes.wording import condensed
@@ -11,7 +20,7 @@ from raykeeper.kube.client import Client
 
 __all__ = ["examine", "gather", "judge"]
 
-_AREAS = (definitions,)
+_AREAS = (definitions, components, clusters, pods, network, shared_memory, log_survival, versions)
 
 
 def examine(

@@ -81,6 +81,7 @@ class Facts:
     namespace_labels: Seen[Mapping[str, str]] = field(default_factory=dict)
     insides: Mapping[str, Seen[Inside]] = field(default_factory=dict)
     last_words: Mapping[str, Seen[str]] = field(default_factory=dict)
+    collector_logs: Mapping[str, Seen[str]] = field(default_factory=dict)
 
     @property
     def clusters(self) -> list[RayCluster]:

@@ -28,7 +28,7 @@ from raykeeper.kube.resources import (
 )
 
 LOG_LINES = 500
-_MOST_EXECS, _MOST_CRASH_LOGS, _MOST_COMPONENT_LOGS = 24, 8, 3
+_MOST_SAMPLES, _MOST_CRASH_LOGS, _MOST_COMPONENT_LOGS = 24, 8, 3
 _LOG_BYTES = 2 * 1024 * 1024
 _EXECUTION = "dominodatalab.com/execution-id"
 # Of the ordinary events, these tell of pods that are gone.
@@ -63,9 +63,13 @@ def gather(
         pod: reader.start(_log, client, pod, container, client.namespace, 30, previous=previous)
         for pod, container, previous in list(_crashes(clusters, time.time()))[:_MOST_CRASH_LOGS]
     }
+    collector_logs = {
+        pod: reader.start(_log, client, pod, container, client.namespace, 5, previous=False)
+        for pod, container in list(_collectors(clusters))[:_MOST_SAMPLES]
+    }
     insides = {
         pod: reader.start(look_inside, client, pod, container)
-        for pod, container in list(dict(_samples(clusters)).items())[:_MOST_EXECS]
+        for pod, container in list(dict(_samples(clusters)).items())[:_MOST_SAMPLES]
     }
     for index, (operator, nucleus) in enumerate(components):
         parts = {part: found() for part, found in nucleus.items()}
@@ -80,6 +84,7 @@ def gather(
         namespace_labels=labels(),
         insides={pod: found() for pod, found in insides.items()},
         last_words={pod: found() for pod, found in last_words.items()},
+        collector_logs={pod: found() for pod, found in collector_logs.items()},
         now=time.time(),
     )
 
@@ -151,6 +156,14 @@ def _samples(clusters: Sequence[RayCluster]) -> Iterator[tuple[str, str]]:
             container = read.workspace_container(client)
             if read.is_running(client, container):
                 yield name_of(client), container["name"]
+
+
+def _collectors(clusters: Sequence[RayCluster]) -> Iterator[tuple[str, str]]:
+    for cluster in clusters:
+        for pod, *_ in read.kinds(cluster):
+            collector = read.collector_of(pod, cluster.platform.ray_container(pod))
+            if collector and read.is_running(pod, collector):
+                yield name_of(pod), collector["name"]
 
 
 def _crashes(clusters: Sequence[RayCluster], now: float) -> Iterator[tuple[str, str, bool]]:

@@ -109,6 +109,16 @@ def workspace_container(pod: Object) -> Object:
     return container_named(pod, default or WORKSPACE_CONTAINER)
 
 
+def collector_of(pod: Object, ray: Object) -> Object | None:
+    """The sidecar that runs `raykeeper collect`, whatever it is called."""
+    for container in containers(pod):
+        command = command_line(container)
+        is_ours = "raykeeper" in f"{container['name']} {container.get('image')} {command}"
+        if container is not ray and is_ours and "collect" in command.split():
+            return container
+    return None
+
+
 def kinds(cluster: RayCluster) -> list[Objects]:
     """The live pods, in groups that were made alike, so that one can answer for each. The head is first."""
     groups: dict[tuple[object, ...], list[Object]] = {}
@@ -139,3 +149,17 @@ def recent(events: Iterable[Object], now: float) -> list[Object]:
 
 def subject_of(event: Object) -> str:
     return str(dig(event, "involvedObject", "name") or "")
+
+
+def log_lines(log: str) -> list[tuple[str, str]]:
+    """The time that the kubelet gave each line, and its text."""
+    parts = (line.partition(" ") for line in log.split("\n") if line)
+    return [(stamp, text) for stamp, _, text in parts]
+
+
+def port_number(pod: Object, port: int | str) -> int | None:
+    """Services and policies may give a port by the name that the pod has for it."""
+    if isinstance(port, int):
+        return port
+    declared = (entry for container in containers(pod) for entry in container.get("ports") or ())
+    return next((entry["containerPort"] for entry in declared if entry.get("name") == port), None)

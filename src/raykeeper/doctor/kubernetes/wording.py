@@ -42,7 +42,9 @@ def span(seconds: float) -> str:
     return counted(max(0, int(seconds)), "second")
 
 
-def remedy(error: KubeError) -> str | None:
+def remedy(error: KubeError | None) -> str | None:
+    if error is None:
+        return None
     if error.permission:
         return f"Ask for the permission to {error.permission}."
     return "Try again, or allow more time with `--timeout`." if error.kind == "unreachable" else None
