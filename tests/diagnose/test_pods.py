@@ -65,6 +65,24 @@ CASES = {
         "node-stopped",
         "certain",
     ),
+    "deleted, which Ray itself calls a preemption": (
+        [state(deleted=T)],
+        [],
+        verdict(
+            "death reason = AUTOSCALER_DRAIN_PREEMPTED, "
+            "death message = Node received SIGTERM; draining before shutdown.",
+            T + 30,
+        ),
+        "node-stopped",
+        "certain",
+    ),
+    "drained for a real preemption, and then deleted": (
+        [state(deleted=T)],
+        [],
+        verdict("death reason = AUTOSCALER_DRAIN_PREEMPTED, death message = spot notice", T - 3),
+        "preemption",
+        "likely",
+    ),
     "drained as idle": ([state(deleted=T)], [], IDLE, "idle-scale-down", "likely"),
     "OOMKilled, and deleted by the operator in the same second": (
         [state(OOM), state(OOM, deleted=T)],

@@ -1,15 +1,31 @@
 from __future__ import annotations
 
-from raykeeper.diagnose.signs import Cause, Depth, Sign, crash_of
+from raykeeper.diagnose.passage import Passage
+from raykeeper.diagnose.signs import Cause, Depth, Hit, Sign, crash_of
 
 AGENT_FAILED = (
     r"raylet exited immediately because (?:one|the) ray agent failed|agent failed and raylet fate.?shares"
 )
 RAYLET_GONE = r"raylet is terminated.{0,120}?termination is unexpected"
-TOLD_TO_STOP = r"received sigterm\.? (?:existing local drain|shutting down)|raylet received sigterm"
+_DRAINS_ITSELF = "node received sigterm; draining before shutdown"
+TOLD_TO_STOP = (
+    rf"received sigterm\.? (?:existing local drain|shutting down)|raylet received sigterm|{_DRAINS_ITSELF}"
+)
 WRONGLY_DEAD = (
     r"mistakenly been marked as dead|gcs (?:consider(?:s|ed)?|has marked|marked) this node (?:to be|as) dead"
 )
+_OWN_DRAIN = Sign(_DRAINS_ITSELF)
+_CALLED_PREEMPTED = Sign(
+    "autoscaler_drain_preempted|drain_node_reason_preemption|terminated due to preemption"
+    "|actor's node was preempted"
+)
+
+
+def _drained_for_preemption(passage: Passage) -> Hit | None:
+    """On any SIGTERM, `ray start --block` of Ray 2.61 drains its own node, and calls that a preemption."""
+    hit = _CALLED_PREEMPTED.search(passage)
+    return None if hit and _OWN_DRAIN.search(passage) else hit
+
 
 CAUSES = (
     Cause(
@@ -135,11 +151,8 @@ CAUSES = (
         Depth.OUTSIDE + 1,
         [
             Sign("cancelled at .{1,40}? due to preemption", "certain", "Slurm preempted the job."),
-            Sign(r"autoscaler_drain_preempted|drain_node_reason_preemption|terminated due to preemption"),
-            Sign(
-                r"actor's node was preempted|reason: preempt(?:ed|ing)|preemptionbyscheduler"
-                r"|preempted by (?:a )?pod"
-            ),
+            Sign(_drained_for_preemption),
+            Sign(r"reason: preempt(?:ed|ing)|preemptionbyscheduler|preempted by (?:a )?pod"),
             Sign(
                 r"spot instance (?:interruption|termination) notice|compute\.instances\.preempted"
                 r"|spotinterrupt"
