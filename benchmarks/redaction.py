@@ -44,12 +44,13 @@ def speed(_: Path) -> Figures:
 
     # Each spelling is also cut off where its secret would begin, so that nothing ever closes.
     units = {*_OPENINGS[1:], *TELLING, *(line.partition(SECRET)[0] for line in TELLING)}
+    units.add(f" {'x' * 200} key: |\n")
     cases = [*itertools.product(_OPENINGS, _FILLERS), *(("", unit) for unit in sorted(units))]
 
     def hostile(case: tuple[str, str], size: int) -> bytes:
         return (case[0] + case[1] * (size // len(case[1]))).encode()
 
     slowest = sorted(cases, key=lambda case: _seconds(_redact, hostile(case, 32_000), 1))[-8:]
-    pairs = [[_seconds(_redact, hostile(case, size), 1) for size in (100_000, 800_000)] for case in slowest]
+    pairs = [[_seconds(_redact, hostile(case, size)) for size in (100_000, 800_000)] for case in slowest]
     yield f"the slowest of {len(cases)} hostile inputs", f"{0.8 / max(large for _, large in pairs):.2f} MB/s"
     yield "the time for 8 times as much of the 8 slowest, at worst", f"{max(b / a for a, b in pairs):.1f}x"

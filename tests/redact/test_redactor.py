@@ -47,7 +47,13 @@ SHAPED = [
 def quotings(text):
     """As loggers write it: bare, after a timestamp, in a repr, in JSON, and in JSON within JSON."""
     once = json.dumps({"message": text})
-    return [text, f"2026-01-01T00:00:00Z é {text}\r\n", repr(text), once, json.dumps({"log": once})]
+    return [
+        text,
+        f"2026-01-01T00:00:00Z é {text}\n".replace("\n", "\r\n"),
+        repr(text),
+        once,
+        json.dumps({"log": once}),
+    ]
 
 
 def streamed(data, size, redactor=None):

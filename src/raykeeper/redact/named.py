@@ -36,7 +36,8 @@ _AFTER_STEM = re.compile(
       | [ ]{{0,8}}(?P<colon>:(?!:)[ \t]{{0,40}}(?:\r?\n[ \t]{{1,40}}(?=[^\s:]{{6,256}}(?:\r?\n|$)))?)
       | (?P<comma>,{GAP}(?=b?{QUOTE}))
       | (?P<tag>(?:</name>{GAP}<value)?>(?=[^<>\n]{{1,1024}}</))
-      | (?P<space>[ ]{{1,40}}[|│][ ]{{1,40}}|[ \t]{{1,8}}(?:\\\n[ \t]{{0,40}}|is:?[ ])?|\n[ ]{{0,40}}-[ ])
+      | (?P<space>[ ]{{1,40}}[|│][ ]{{1,40}}
+                |[ \t]{{1,8}}(?:\\\r?\n[ \t]{{0,40}}|is:?[ ])?|\r?\n[ ]{{0,40}}-[ ])
     )""",
     re.VERBOSE,
 )
@@ -95,8 +96,10 @@ def _value(text: str, start: int, after: re.Match[str]) -> tuple[list[Span], int
         end = text.index("<", at)
         return [Span(at, end, rule)] * holds_secret(name, text[at:end]), end
     if how in ("colon", "pair") and (block := BLOCK_MARK.match(text, at)):
+        if kind is Secrecy.MAYBE:
+            return [], at
         lines = list(lines_under(text, start if how == "colon" else after.end() - 7, block.end()))
-        if not lines or kind is Secrecy.MAYBE:
+        if not lines:
             return [], at
         return [Span(lines[0].start(2), lines[-1].end(), rule)], lines[-1].end()
     in_prose = how == "space" and not is_flag
