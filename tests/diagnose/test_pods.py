@@ -105,6 +105,16 @@ CASES = {
         "kernel-oom",
         "likely",
     ),
+    "scaled down, and deleted again by the kubelet after its grace ran out": (
+        [
+            state(deleted=T - 90),
+            state(container(state=terminated("Error", 137, T - 100, T)), deleted=T + 2, grace=0),
+        ],
+        [event("RayCluster", "demo", "DeletedWorkerPod", "Deleted pod ml/w", T - 90)],
+        SIGTERM,
+        "idle-scale-down",
+        "likely",
+    ),
     "killed at the end of its grace": (
         [state(container(state=terminated("Error", 137, T - 100, T)), deleted=T - 30)],
         [],

@@ -46,6 +46,11 @@ class PodEvidence:
         return sorted(known, key=lambda stop: (stop.finished, stop.started, stop.reason))
 
     @property
+    def deleted(self) -> float | None:
+        """When that was first asked for. Once the grace has run out, the kubelet's own deletion moves it."""
+        return min((state.deleted for state in self.states if state.deleted is not None), default=None)
+
+    @property
     def grace(self) -> int | None:
         """What was asked for. The kubelet ends every deletion with a second one, of no grace."""
         return max((state.grace for state in self.states if state.grace is not None), default=None)

@@ -95,7 +95,7 @@ def _disrupted(pod: PodEvidence, subject: str) -> Finding | None:
     ]
     remarks += filter(None, [last.status])
     # The condition is only an intention, until the pod is deleted or has failed.
-    if last.disruption and (last.deleted or last.gone or last.phase in ("Failed", "Succeeded")):
+    if last.disruption and (pod.deleted or last.gone or last.phase in ("Failed", "Succeeded")):
         remarks.append(last.disruption)
     told = {remark.reason: remark for remark in remarks}
     reason = next((reason for reason in _DISRUPTIONS if reason in told), None)
@@ -107,7 +107,7 @@ def _disrupted(pod: PodEvidence, subject: str) -> Finding | None:
     quotes = [_quote(pod, remark) for remark in (told[reason], *told.values())]
     asked_by = [_event_quote(event) for event in pod.events if event.reason == "ScaleDown"]
     found = finding(cause, certainty, subject, summary.strip(), *dict.fromkeys([*quotes, *asked_by]))
-    times = [*(remark.time for remark in remarks), last.deleted]
+    times = [*(remark.time for remark in remarks), pod.deleted]
     ended = pod.stops[-1].finished if pod.stops else None
     time = min(filter(None, times), default=ended or last.time)
     return replace(found, fix=_FIXES.get(reason, found.fix), time=time)
@@ -115,7 +115,7 @@ def _disrupted(pod: PodEvidence, subject: str) -> Finding | None:
 
 def _deleted(pod: PodEvidence, subject: str) -> Finding | None:
     last = pod.last
-    if last.deleted is None:
+    if pod.deleted is None:
         if not last.gone:
             return None
         quote = _quote(pod, Remark("Gone", "It went while the collector was not watching."))
@@ -125,15 +125,15 @@ def _deleted(pod: PodEvidence, subject: str) -> Finding | None:
         )
     manner = "deleted by force" if pod.was_forced else "deleted"
     quote = _quote(pod, Remark("Deleted", f"with a grace period of {pod.grace or 0} s"))
-    near = [event for event in pod.events if event.kind != "Pod" and abs(event.time - last.deleted) < _GRACE]
-    if scaled := _scaled_down(pod, near, subject, last.deleted):
-        return replace(_citing(scaled, quote), time=last.deleted)
+    near = [event for event in pod.events if event.kind != "Pod" and abs(event.time - pod.deleted) < _GRACE]
+    if scaled := _scaled_down(pod, near, subject, pod.deleted):
+        return replace(_citing(scaled, quote), time=pod.deleted)
     found = finding(
         "node-stopped", "certain", subject, f"Pod {last.name} was {manner}.", quote, *map(_event_quote, near)
     )
     return replace(
         found,
-        time=last.deleted,
+        time=pod.deleted,
         ruled_out=("an eviction or a preemption, which Kubernetes 1.26 and later mark on the pod",),
         fix="The API server's audit log says who deleted it. "
         "`max_retries` and `max_restarts` let work survive it.",
