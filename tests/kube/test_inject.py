@@ -79,6 +79,7 @@ def test_every_head_and_worker_gets_a_sidecar_that_shares_rays_temp_dir(once):
         assert mounts(collector(pod))[temp_dir] == mounts(pod["containers"][0])[temp_dir]
         assert {"POD_NAME", "POD_NAMESPACE", "POD_UID", "POD_IP", "NODE_NAME"} <= variables(pod).keys()
         assert pod["securityContext"]["fsGroup"] == 100
+        assert pod["terminationGracePeriodSeconds"] == 45
         assert "shareProcessNamespace" not in pod
 
 
@@ -207,7 +208,11 @@ def test_a_buckets_keys_go_to_the_collector_alone():
 
 def test_the_collector_is_rays_user_without_its_privileges_and_the_pods_choices_stand():
     ray = {"securityContext": {"runAsUser": 7, "privileged": True, "capabilities": {"add": ["SYS_ADMIN"]}}}
-    own = {"securityContext": {"fsGroup": 0}, "serviceAccountName": "mine"}
+    own = {
+        "securityContext": {"fsGroup": 0},
+        "serviceAccountName": "mine",
+        "terminationGracePeriodSeconds": 0,
+    }
 
     result = run(cluster(ray, own), "--service-account", "other")
 

@@ -6,8 +6,11 @@ import subprocess
 import pytest
 import yaml
 
+from raykeeper.kube.platforms import DOMINO, KUBERAY
+from tests.doubles.bundles import Bundle
 from tests.doubles.fixtures import RAYKEEPER
 from tests.testbed.kube_api import RAY_JOBS, RAY_SERVICES, REAL_CRDS, Rejected
+from tests.testbed.pod_server import pod_server, ray_cluster, ray_labels
 from tests.testbed.tools import PROJECT
 
 SAMPLE = PROJECT / "tests" / "kube" / "manifests" / "ray.yaml"
@@ -67,3 +70,49 @@ def test_the_deployment_files_are_valid(kube_api):
     (template,) = [item["spec"]["template"] for item in items if item["kind"] == "Deployment"]
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "serve"}, "spec": template["spec"]}
     assert kube_api.create(pod, space, dry_run=True)["status"]["phase"] == "Pending"
+
+
+def bind(kube_api, role, account, namespace):
+    binding = {
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "RoleBinding" if namespace else "ClusterRoleBinding",
+        "metadata": {"generateName": "support-"},
+        "roleRef": {"kind": "ClusterRole", "name": role},
+        "subjects": [{"kind": "Group", "name": f"system:serviceaccounts:{account}"}],
+    }
+    kube_api.create(binding, namespace)
+
+
+@pytest.mark.long
+def test_the_roles_are_enough_for_doctor_and_bundle(kube_api, cli, tmp_path):
+    kube_api.install(RAY_JOBS, RAY_SERVICES)
+    space, platform = kube_api.namespace("roles-compute"), kube_api.namespace("roles-platform")
+    for role in yaml.safe_load_all((DEPLOY / "support-rbac.yaml").read_text()):
+        kube_api.create(role)
+    for role, where in [("doctor", space), ("exec", space), ("platform", platform)]:
+        bind(kube_api, f"raykeeper-{role}", space, where)
+    user = kube_api.user(space)
+    with pod_server(kube_api, tmp_path / "pods") as pods:
+        for one in (KUBERAY, DOMINO):
+            kube_api.create(ray_cluster(one, one.id), space)
+            pods.add_pod(space, f"{one.id}-head", ray_labels(one, one.id, "head"))
+            label, value = one.operator_selectors[0].split("=")
+            pods.add_pod(space, f"{one.id}-operator", {label: value})
+        for part in ("dispatcher", "frontend"):
+            pods.add_pod(platform, f"nucleus-{part}-1", {}, container=f"nucleus-{part}")
+
+        def refusals():
+            cli("bundle", "-o", tmp_path / "out.tar.gz", "--kubeconfig", user)
+            return [
+                line for line in Bundle(tmp_path / "out.tar.gz").summary.splitlines() if "may not" in line
+            ]
+
+        argv = [*RAYKEEPER, "doctor", "--json", "--kubeconfig", user]
+        checks = json.loads(subprocess.run(argv, capture_output=True).stdout)["checks"]
+        assert len(checks) > 5
+        assert [check for check in checks if "may not" in check["summary"]] == []
+        assert refusals()
+        (tmp_path / "out.tar.gz").unlink()
+        bind(kube_api, "raykeeper-bundle", space, space)
+        bind(kube_api, "raykeeper-nodes", space, None)
+        assert refusals() == []

@@ -12,7 +12,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from raykeeper.errors import RaykeeperError
 
-MOST_VALUES, MOST_DEPTH, MOST_CHARACTERS = 50_000, 64, 2 << 20
+MOST_VALUES, MOST_DEPTH, MOST_CHARACTERS = 50_000, 64, 1 << 20
 _NULLS = ("", "~", "null", "Null", "NULL")
 _COLON = re.compile(r"[ \t]*:")
 

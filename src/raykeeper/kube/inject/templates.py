@@ -21,6 +21,7 @@ from raykeeper.kube.resources import Object
 
 _LOG_VOLUME = "ray-logs"  # KubeRay mounts the volume of this name in the autoscaler.
 _ARCHIVE_VOLUME = "raykeeper-archive"
+_GRACE_SECONDS = 45  # A busy Ray drains for 30 s, which is all of Kubernetes' default.
 _GO_WITH_THE_POD = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
 _FOLLOW_FS_GROUP = {"persistentVolumeClaim", "csi"}
 
@@ -170,6 +171,8 @@ def _pod_settings(pod: Object, target: Target) -> Object:
     settings, changes = target.settings, {}
     if settings.share_processes and not switch(pod, "shareProcessNamespace") and not switch(pod, "hostPID"):
         changes["shareProcessNamespace"] = Bare("true")
+    if pod.get("terminationGracePeriodSeconds") is None:
+        changes["terminationGracePeriodSeconds"] = Bare(_GRACE_SECONDS)
     account = text(pod, "serviceAccountName") or text(pod, "serviceAccount")
     if settings.service_account and account not in ("", settings.service_account):
         target.note(f"Pods keep their service account, {account}. Give it the collector's rights.")
