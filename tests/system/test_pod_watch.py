@@ -262,3 +262,21 @@ def test_a_watch_that_breaks_misses_nothing_and_one_that_is_too_old_lists_again(
     assert [found.certainty for found in cluster.why("worker-0").findings] == ["certain"]
     assert [found.certainty for found in cluster.why("worker-1").findings] == ["possible"]
     assert [pod.name for pod in cluster.records().pods].count("worker-3") == 1
+
+
+@pytest.mark.long
+def test_a_thousand_pods_cost_the_api_server_two_watches_and_no_more_lists(make_cluster, kube_api):
+    cluster = make_cluster()
+    workers = [cluster.create(f"worker-{number}") for number in range(1000)]
+    lists, watches = requests_for_pods(kube_api)
+
+    cluster.start("head", head=True)
+    cluster.wait_for(lambda seen: len(seen.sights) == 2, "both watches")
+    for worker in workers:
+        kube_api.delete(worker)
+    cluster.wait_for(lambda seen: len(gone(seen)) == len(workers), "every end")
+
+    lists_after, watches_after = requests_for_pods(kube_api)
+    assert lists_after - lists == 1 + 21 + 1  # Its own pod, the pages of pods, and the events.
+    assert 0 < watches_after <= watches + 2
+    assert "by force" in cluster.why("worker-777").findings[0].summary

@@ -34,22 +34,23 @@ done
 exec "$@" --once
 """
 
-_keepers: list[subprocess.Popen[bytes]] = []  # Python warns of a child that is dropped while it runs.
-
 
 def start(ray_params: object = None, *_: object, **__: object) -> None:
     try:
-        if not _is_recorded(ray_params) and (keeper := _spawn()):
-            _keepers.append(keeper)
-            if _container_ends_with_us():
+        contained = _container_ends_with_us()
+        if not _is_recorded(ray_params) and (keeper := _spawn(contained)):
+            if contained:
                 _drain_at_exit(keeper)
+            else:
+                keeper.returncode = 0  # Or Python warns that its child is still running.
     except Exception as error:
         _say(f"Ray's logs are not being recorded: {error}")
 
 
 def _say(text: str) -> None:
     with contextlib.suppress(Exception):
-        print(f"raykeeper: {text}", file=sys.stderr, flush=True)
+        # Unbuffered: what Python cannot flush as it exits changes the exit status.
+        os.write(2, f"raykeeper: {text}\n".encode(errors="replace"))
 
 
 def _is_recorded(ray_params: object) -> bool:
@@ -57,7 +58,7 @@ def _is_recorded(ray_params: object) -> bool:
     return temp_dir is not None and os.path.exists(os.path.join(temp_dir, _SELF_RECORDED_MARKER))
 
 
-def _spawn() -> subprocess.Popen[bytes] | None:
+def _spawn(contained: bool) -> subprocess.Popen[bytes] | None:
     """None if this user has one on this host already. The lock on its log lasts as long as it does."""
     import fcntl
 
@@ -67,33 +68,48 @@ def _spawn() -> subprocess.Popen[bytes] | None:
         raise OSError(f"{name} cannot be run. Set RAYKEEPER_EXECUTABLE to the path of raykeeper.")
     host = os.uname().nodename
     path = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"raykeeper-hook-{host}-{os.getuid()}.log")
-    log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    log = _open_log(path)
     try:
-        if os.fstat(log).st_uid != os.geteuid():
-            raise OSError(f"{path} belongs to another user. Remove it, or set TMPDIR.")
         try:
             fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
+            _say(f"A collector is running already, with the settings that it was started with. See {path}.")
             return None
+        # A container's log outlives its files. Anywhere else, to hold Ray's streams would hang `ssh`.
+        output = 2 if contained else log
         keeper = subprocess.Popen(
             ["/bin/sh", "-c", _KEEPER, "raykeeper-hook", executable, "collect"],
             stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
+            stdout=output,
+            stderr=output,
+            pass_fds=[log],
             env=_environment(host),
             start_new_session=True,
         )
     finally:
         os.close(log)
-    _say(f"Started the collector, as process group {keeper.pid}. Its messages go to {path}.")
+    messages = "" if contained else f" Its messages go to {path}."
+    _say(f"Started the collector, as process group {keeper.pid}.{messages}")
     if _in_a_pod() and not os.environ.get("RAYKEEPER_ARCHIVE"):
         _say("RAYKEEPER_ARCHIVE is not set, so the archive is in this pod and will go with it.")
     return keeper
 
 
+def _open_log(path: str) -> int:
+    advice = "Set TMPDIR to a directory of your own."
+    try:
+        log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    except OSError as error:
+        raise OSError(f"{path} cannot be written: {error.strerror}. {advice}") from None
+    if os.fstat(log).st_uid != os.geteuid():
+        os.close(log)
+        raise OSError(f"{path} belongs to another user. {advice}")
+    return log
+
+
 def _environment(host: str) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
-    if _in_a_pod() and (match := _DOMINO_POD.fullmatch(host)):
+    if _in_a_pod() and (match := _DOMINO_POD.fullmatch(host.partition(".")[0])):
         environment.setdefault("RAYKEEPER_CLUSTER", match[1])
     return environment
 

@@ -88,6 +88,8 @@ def make_plan(ray_words: Sequence[str], *, cluster: str | None, state_dir: Path 
     name = check_cluster_name(cluster or "default")
     ray = find_ray()
     environment = {name: value for name, value in os.environ.items() if name not in _OURS}
+    if environment.get("RAY_START_HOOK", "").startswith("raykeeper_hook."):
+        del environment["RAY_START_HOOK"]  # It would start a second collector beside ours.
     if state_dir is not None:
         environment |= embedded_store_environment(_prepare_state_dir(state_dir, ray, options))
     exporting = with_exports(options, environment, ray) if "--head" in options.given() else None
