@@ -46,7 +46,13 @@ def archived(record, find, tmp_path):
 
 
 def test_a_host_s_bundle_has_no_secret_and_reads_offline(session, cli, tmp_path):
-    session.start_node(head=True).append("job-driver-a.log", SECRET_LOG + "bare env-pass-84Kq\n")
+    session.start_node(head=True).append(
+        "job-driver-a.log", SECRET_LOG + "bare env-pass-84Kq job-pass-95Lr\n"
+    )
+    job = {"runtime_env_info": {"serialized_runtime_env": '{"env_vars": {"DB_PASSWORD": "job-pass-95Lr"}}'}}
+    session.append(
+        "export_events/event_EXPORT_DRIVER_JOB.log", json.dumps({"event_data": {"config": job}}) + "\n"
+    )
     session.append(
         "raylet.out", "[2026-01-02 03:04:06,678 C 10 10] (raylet) a.cc:1: No space left on device\n"
     )
@@ -61,7 +67,7 @@ def test_a_host_s_bundle_has_no_secret_and_reads_offline(session, cli, tmp_path)
     done = cli("bundle", *options, env={**os.environ, "RAY_REDIS_PASSWORD": "env-pass-84Kq"})
 
     made = Bundle(target)
-    assert made.leaks([*PLANTED, "env-pass-84Kq", "export-pass", "behind-a-link"]) == []
+    assert made.leaks([*PLANTED, "env-pass-84Kq", "job-pass-95Lr", "export-pass", "behind-a-link"]) == []
     assert next(iter(made.files)) == "summary.txt"
     assert target.stat().st_mode & 0o077 == 0
     assert "packed.log" in made.omitted("withheld")
@@ -151,6 +157,22 @@ def test_what_hangs_or_breaks_is_listed_and_can_add_nothing_later(tmp_path):
         ("cut", "hanging"),
     ]
     assert "secret" not in draft.omissions[0].detail
+
+
+def test_no_log_is_read_before_the_objects_even_when_time_is_short(tmp_path):
+    order, ticks = [], threading.Semaphore(0)
+
+    def write_objects(_share):
+        ticks.acquire()
+        ticks.acquire()
+        order.append("objects")
+
+    errands = [
+        Errand("log", lambda _: order.append("log"), Stage.LOGS),
+        Errand("", write_objects, Stage.OBJECTS),
+    ]
+    Crew(Draft(tmp_path, LIMITS, Redactor()), errands).run(lambda: 0.9, lambda *_: ticks.release())
+    assert order == ["objects", "log"]
 
 
 def take_in(path, store, cluster=None):

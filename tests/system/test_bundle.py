@@ -221,7 +221,6 @@ def test_logs_from_a_real_kubelet_and_a_live_ray(tmp_path):
         cluster.raykeeper("bundle", "--kubernetes", "-o", "/tmp/out.tar.gz")
         made = Bundle(cluster.machine.path("/tmp/out.tar.gz"))
 
-    print(made.summary)
     assert made.leaks([settings["RAY_AUTH_TOKEN"]]) == []
     assert b"Z token is " in made.one("*/c-head/ray.log")
     assert made.one("*/c-worker/ray.previous.log").endswith(b"Z first life\n")

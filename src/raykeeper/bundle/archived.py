@@ -48,7 +48,7 @@ class Shelf:
         """Take the runs that are found live, and those chosen. `choose` is offered all, newest first."""
         return [
             Errand(_ARCHIVE, self._list, Stage.ASIDE),
-            Errand(_ARCHIVE, partial(self._keep_room, choose), Stage.OBJECTS),
+            Errand(_ARCHIVE, partial(self._keep_room, choose), Stage.FINDING),
         ]
 
     def key_of(self, run: str, cluster: str) -> RunKey:

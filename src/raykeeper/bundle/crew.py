@@ -21,14 +21,15 @@ NO_ROOM = "The bundle is full. Allow more with --max-size."
 class Stage(enum.IntEnum):
     """Each waits for those before it, so that secrets are known from objects before logs are read.
 
-    From half time, only ASKING is waited for: its calls have limits of their own.
+    From half time, only ASKING and OBJECTS are waited for. They have limits of their own.
     """
 
     ASIDE = 0  # Nothing waits for these.
     ASKING = 1
     OBJECTS = 2
-    LOGS = 3
-    FALLBACK = 4  # The archive's copies of what may also be had live.
+    FINDING = 3
+    LOGS = 4
+    FALLBACK = 5  # The archive's copies of what may also be had live.
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +108,7 @@ class Crew:
     def _next(self) -> Errand | None:
         """The weightless find the others, so they go first. Then the heaviest, in case time runs out."""
         stage = min((e.stage for e in (*self._waiting, *self._shares) if e.stage), default=Stage.ASIDE)
-        overdue = stage >= Stage.OBJECTS and self._past_half_time
+        overdue = stage > Stage.OBJECTS and self._past_half_time
         ready = (e for e in self._waiting if e.stage <= stage or overdue)
         return min(ready, key=lambda e: (e.weight > 0, -e.stage, -e.weight), default=None)
 

@@ -81,10 +81,10 @@ class Draft:
         return self.redactor.text(text.encode(errors="backslashreplace").decode())
 
     def claim(self, run: str, nodes: Iterable[str]) -> bool:
-        """Whether these nodes' logs are the caller's to add. Two redacted copies could not be joined."""
+        """Whether any of these nodes' logs are still wanted. A second redacted copy would repeat lines."""
         wanted = {(run, node) for node in nodes}
         with self._lock:
-            if not wanted.isdisjoint(self._claimed):
+            if wanted and wanted <= self._claimed:
                 return False
             self._claimed |= wanted
         return True

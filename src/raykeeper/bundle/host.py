@@ -39,8 +39,8 @@ def host_errands(draft: Draft, shelf: Shelf, temp_dirs: Sequence[Path], run: str
         Errand("this host's environment", lambda _: _add_environment(draft)),
         Errand("this host's Ray", lambda _: _add_versions(draft), Stage.ASIDE),
         Errand("this host's resources", lambda _: _add_resources(draft, temp_dirs), Stage.ASIDE),
-        Errand("this host's processes", lambda _: _add_processes(draft), Stage.OBJECTS),
-        Errand("this host's sessions", lambda _: _log_errands(draft, shelf, temp_dirs, run), Stage.OBJECTS),
+        Errand("this host's processes", lambda _: _add_processes(draft), Stage.FINDING),
+        Errand("this host's sessions", lambda _: _log_errands(draft, shelf, temp_dirs, run), Stage.FINDING),
     ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -9,8 +10,8 @@ from functools import partial
 from raykeeper.bundle import describing, inventory
 from raykeeper.bundle.archived import HEAD_WEIGHT, NODE_WEIGHT, Shelf
 from raykeeper.bundle.container_logs import add_container_log
-from raykeeper.bundle.crew import NO_ROOM, Errand, Stage
-from raykeeper.bundle.draft import Draft, NoRoomError, as_json
+from raykeeper.bundle.crew import NO_ROOM, Errand, Stage, explain
+from raykeeper.bundle.draft import ClosedError, Draft, NoRoomError, as_json
 from raykeeper.bundle.inventory import Inventory, Pod, is_named_after
 from raykeeper.bundle.model import DESCRIPTION, KUBERNETES, POD
 from raykeeper.bundle.pod_files import add_ray_logs
@@ -27,6 +28,7 @@ class KubernetesSource:
         self._draft = draft
         self._shelf = shelf
         self._found = found
+        self._written = 0
 
     def errands(self) -> list[Errand]:
         self._draft.unfinished[KUBERNETES] = self._write_objects
@@ -52,14 +54,20 @@ class KubernetesSource:
         return [errand for pod in self._found.pods() for errand in self._log_errands(pod)]
 
     def _write_objects(self) -> None:
-        if self._found.version:
-            self._note_what_is_there()
-            for folder, name, data in self._files():
-                try:
-                    if f"{folder}/{name}" not in self._draft.paths:  # An earlier try ran out of time.
+        """If time runs out in here, whoever closes the draft calls it again for the rest."""
+        try:
+            if self._found.version:
+                self._note_what_is_there()
+                for folder, name, data in itertools.islice(self._files(), self._written, None):
+                    try:
                         self._draft.add_redacted(folder, name, data)
-                except NoRoomError:
-                    self._draft.omit("cut", f"{folder}/{name}", NO_ROOM)
+                    except NoRoomError:
+                        self._draft.omit("cut", f"{folder}/{name}", NO_ROOM)
+                    self._written += 1
+        except ClosedError:
+            raise
+        except Exception as error:
+            self._draft.omit("failed", "Kubernetes objects", explain(error))
         self._draft.unfinished.pop(KUBERNETES, None)
 
     def _note_what_is_there(self) -> None:

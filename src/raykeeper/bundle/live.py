@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
@@ -15,7 +17,7 @@ from raykeeper.bundle.crew import NO_ROOM
 from raykeeper.bundle.directory import BundledDirectory
 from raykeeper.bundle.draft import Draft, NoRoomError
 from raykeeper.bundle.excerpt import Excerpt
-from raykeeper.bundle.picker import HEAD
+from raykeeper.bundle.picker import HEAD, LATEST_TIME
 from raykeeper.collect.notes import json_line
 from raykeeper.collect.roster import Roster
 from raykeeper.collect.sites import copy_site
@@ -30,7 +32,7 @@ class Header(msgspec.Struct, frozen=True):
     """What the picker says: of a file, of one that it could not read, or of how many did not fit."""
 
     path: str = ""
-    modified: float = 0.0
+    modified: Annotated[float, msgspec.Meta(ge=0, le=LATEST_TIME)] = 0.0
     size: Count = 0
     head: Count = 0
     error: str | None = None
@@ -54,7 +56,9 @@ def add_live(
     draft: Draft, name: str, key: RunKey, facts: Mapping[str, str], picked: Sequence[Picked]
 ) -> None:
     nodes = _nodes_of(picked)
-    if not draft.claim(key.run, (node["id"] for node in nodes)):
+    # After a broken transfer, the archive's copy is wanted as well.
+    is_whole = not any(header.error and not header.path for header, _ in picked)
+    if is_whole and not draft.claim(key.run, (node["id"] for node in nodes)):
         draft.omit("cut", f"Ray's live logs on {name}", "They came late, so the archive's copy was taken.")
         return
     files = [(_described(h, data), h, data) for h, data in picked if h.path and h.error is None]
@@ -70,12 +74,13 @@ def add_live(
     )
     summary = summarise(life, [stream for stream, _, _ in files], flushes=0, gaps=0)
     target = BundledDirectory(draft, name, key, replace(summary, ids={}))
-    for stream, header, data in files:
+    _learn_environments(draft, picked)
+    for number, (stream, header, data) in enumerate(files):
         excerpt = Excerpt.of(data[: header.head], data[header.head :], header.size)
         if (kind := exported_kind(header.path)) and data:
             target.withhold_exports()
             try:
-                records = replace(stream, channel=STATE_CHANNEL, name=f"{kind}/{stream.rank}", rank=0)
+                records = replace(stream, channel=STATE_CHANNEL, name=f"{kind}/{number}", rank=0)
                 target.add_records(records, _transcribed(kind, excerpt))
                 target.note_cut(header.path, excerpt)
             except NoRoomError:
@@ -90,6 +95,15 @@ def add_live(
     target.label()
     for version in {node["ray_version"] for node in nodes if "ray_version" in node}:
         draft.note_version(f"{key.run}: Ray {version}")
+
+
+def _learn_environments(draft: Draft, picked: Sequence[Picked]) -> None:
+    """A job's variables never reach the bundle, but its logs may print their values bare."""
+    for header, data in picked:
+        if exported_kind(header.path) == "jobs":
+            for line in data.splitlines():
+                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                    draft.redactor.structure(msgspec.json.decode(line))
 
 
 def _described(header: Header, data: bytes) -> Stream:

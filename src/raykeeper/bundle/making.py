@@ -148,6 +148,12 @@ def _verdict(draft: Draft, subject: Subject | None, deadline: float) -> Verdict 
     return None
 
 
+def _fullest(lines: Sequence[str]) -> list[str]:
+    """A run's live logs tell a part of what the archive does."""
+    distinct = list(dict.fromkeys(lines))
+    return [line for line in distinct if not any(other.startswith(f"{line},") for other in distinct)]
+
+
 def _finish(draft: Draft, subject: Subject | None, checks: Checks, verdict: Verdict | None) -> Manifest:
     clean = draft.clean
     checks = {
@@ -161,7 +167,7 @@ def _finish(draft: Draft, subject: Subject | None, checks: Checks, verdict: Verd
         raykeeper_version=VERSION,
         limits=draft.limits,
         sources=list(dict.fromkeys(draft.sources)),
-        versions=list(dict.fromkeys(draft.versions)),
+        versions=_fullest(draft.versions),
         subject=subject,
         files=len(draft.paths),
         size=draft.size,

@@ -15,7 +15,7 @@ from raykeeper.bundle.model import MANIFEST, ROOT, SUMMARY, Manifest, load
 from raykeeper.collect.unpacking import unpack
 from raykeeper.errors import RaykeeperError
 
-_LEVEL = 4
+_LEVEL = 3
 _FIRST_HEADERS = 4096
 
 
@@ -59,7 +59,7 @@ def is_bundle(path: Path) -> bool:
                 start = file.read(_FIRST_HEADERS)
             if start.startswith(b"\x1f\x8b"):
                 start = zlib.decompressobj(wbits=31).decompress(start, _FIRST_HEADERS)
-            return f"{ROOT}/".encode() in start and start[257:262] == b"ustar"
+            return start.removeprefix(b"./").startswith(f"{ROOT}/".encode()) and start[257:262] == b"ustar"
     return False
 
 

@@ -17,6 +17,7 @@ from typing import Any
 
 HEAD = 32 << 10  # A log's first lines say whose it is.
 LEAST = 16 << 10
+LATEST_TIME = 1e11
 OVERHEAD = 600  # What it takes to describe a file.
 
 
@@ -73,7 +74,8 @@ def pick(log_dir: str, share: int, most: int) -> Iterator[tuple[dict[str, Any], 
                 errors.append(error)
                 continue
             if stat.S_ISREG(status.st_mode):
-                files.append((os.path.relpath(path, log_dir), status.st_mtime, status.st_size))
+                modified = min(max(0.0, status.st_mtime), LATEST_TIME)
+                files.append((os.path.relpath(path, log_dir), modified, status.st_size))
     files.sort(key=lambda file: urgency(*file[:2]))
     count, cap = allot([size for _, _, size in files], share, most)
     for name, modified, size in files[:count]:

@@ -10,7 +10,7 @@ from raykeeper.bundle.model import SUMMARY
 from raykeeper.bundle.packing import opened
 from raykeeper.bundle.restoring import folders_in
 from raykeeper.bundle.verdicts import verdict_of
-from raykeeper.collect.sources import Source
+from raykeeper.collect.origins import Source
 from raykeeper.diagnose.model import Verdict
 from raykeeper.errors import RaykeeperError
 from raykeeper.history.model import Gap

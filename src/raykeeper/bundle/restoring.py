@@ -22,6 +22,7 @@ from raykeeper.archive.segment import SegmentBuilder, pack
 from raykeeper.archive.store import Store
 from raykeeper.archive.writer import Writer
 from raykeeper.bundle.model import LABEL, RAY, Label, load
+from raykeeper.bundle.picker import LATEST_TIME
 from raykeeper.collect.follower import is_full
 from raykeeper.collect.importing import Imported
 from raykeeper.collect.sites import copy_site
@@ -42,8 +43,13 @@ def folders_in(root: Path) -> list[Path]:
 def restore(store: Store, cluster: str | None, folder: Path, *, fresh: bool = False) -> Imported:
     """Without a cluster, the one that it had. `fresh` says that the store holds only this bundle."""
     label = load(folder / LABEL, Label)
+    known, life = label.summary, label.summary.life
+    times = [life.started, life.time, known.first_write, known.last_write, life.seal.time if life.seal else 0]
+    times += [time for part in label.parts for time in (part.stream.modified, part.stream.time)]
+    if not all(-LATEST_TIME <= time <= LATEST_TIME for time in times):
+        raise RaykeeperError(f"The bundle's {LABEL} is damaged: a time is impossible. Ask for a new copy.")
     run = RunKey(cluster or cluster_name_from(label.cluster), cluster_name_from(label.run))
-    site = copy_site(label.bundle, label.summary.life.site, folder.parent.name)
+    site = copy_site(label.bundle, life.site, folder.parent.name)
     gaps = [_REDACTED, *label.gaps]
     new_bytes = (
         0

@@ -73,7 +73,7 @@ def _seconds(_context: click.Context, _parameter: click.Parameter, value: float)
 @click.option(
     "--max-size",
     metavar="SIZE",
-    default="200MB",
+    default="100MB",
     show_default=True,
     callback=_size,
     help="Before compression.",
