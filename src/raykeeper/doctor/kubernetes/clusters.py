@@ -48,7 +48,7 @@ def _judge(site: Site, cluster: RayCluster, now: float) -> Iterator[Check]:
         if isinstance(site.resources, KubeError):
             yield from _head(cluster, is_young=all(read.age_of(pod, now) < PATIENCE for pod in cluster.pods))
         elif live := [name_of(pod) for pod in cluster.pods if read.is_live(pod)]:
-            fix = f"If they stay, run `kubectl delete pods -l {site.platform.selector(cluster.name)}`."
+            fix = f"If they stay, delete them by the label {site.platform.cluster_label}={cluster.name}."
             yield warning(
                 CLUSTER, f"There is no RayCluster {cluster.name}, yet it has pods: {named(live)}.", fix
             )

@@ -20,7 +20,7 @@ IDS = (OPERATOR,)
 # The level as zap writes it in JSON or for a console, as klog and logback do, or a Go panic.
 _ERROR = re.compile(
     r'"(level|severity)":\s*"(?i:error|fatal|d?panic)"|\blevel=(error|fatal)\b|^[EF]\d{4} |^panic: '
-    r"|^.{0,80}?(^|[\s\[|])(ERROR|FATAL)[\s\]|:]"
+    r"|^(?!\{).{0,80}?(^|[\s\[|])(ERROR|FATAL)[\s\]|:]"
 )
 # Controllers lose such races all day, and try again.
 _HARMLESS = "the object has been modified"

@@ -112,7 +112,13 @@ def _sites(reader: Reader, client: Client, cluster: str | None) -> list[Site]:
     if len(errors) == len(sites):
         raise errors[0]
     in_use = [site for site in sites if or_none(site.resources) or or_none(site.pods)]
-    return in_use or [site for site in sites if site.verbs]
+    # A user may well have no rights on a platform that is not theirs. Any other failure must be told.
+    return [site for site in sites if site in in_use or (site.verbs and (not in_use or _has_failed(site)))]
+
+
+def _has_failed(site: Site) -> bool:
+    answers = (site.verbs, site.resources, site.pods)
+    return any(isinstance(answer, KubeError) and answer.kind != "refused" for answer in answers)
 
 
 def _with_clusters(reader: Reader, client: Client, site: Site, workspace: str | None) -> Site:
@@ -189,6 +195,10 @@ def _start_components(
     def part(name: str) -> Component:
         if isinstance(found := nucleus(), KubeError):
             raise found
+        if not platform_namespace and not any(found.values()):
+            # The namespace was only a guess.
+            guess = platforms.platform_namespace_beside(client.namespace)
+            raise KubeError("not-found", f"Nucleus is not in namespace {guess}. Give --platform-namespace.")
         return _component(reader, client, found[name], NUCLEUS_CONTAINERS[name])
 
     return reader.combine(operator), {name: reader.combine(part, name) for name in NUCLEUS_CONTAINERS}

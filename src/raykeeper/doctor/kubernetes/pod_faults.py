@@ -26,6 +26,15 @@ _PULL_FAILURES = (
     "SignatureValidationFailed",
 )
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+_OBSTACLES = (
+    "Failed",
+    "FailedMount",
+    "FailedAttachVolume",
+    "FailedMapVolume",
+    "FailedCreatePodSandBox",
+    "FailedCreatePodContainer",
+    "NetworkNotReady",
+)
 _DISRUPTIONS = {
     "PreemptionByScheduler": (PREEMPTED, "preempted"),
     "PreemptionByKubeScheduler": (PREEMPTED, "preempted"),
@@ -129,7 +138,7 @@ def _waiting(pod: Object, events: Objects, now: float) -> Iterator[Fault]:
         is_gated = scheduled.get("reason") == "SchedulingGated"
         what = "held back by a scheduling gate" if is_gated else "pending, since no node fits"
         yield Fault(UNSCHEDULABLE, what, message, not is_gated)
-    elif event := next((each for each in events if each.get("reason") != "FailedScheduling"), None):
+    elif event := next((each for each in events if each.get("reason") in _OBSTACLES), None):
         yield Fault(PENDING, "cannot start", _said("Kubernetes", event.get("message")), waited > PATIENCE)
     else:
         inits = dig(pod, "status", "initContainerStatuses") or ()
