@@ -107,7 +107,8 @@ def test_the_size_is_bounded_and_each_cut_is_listed(session, archived):
     (mark,) = (line for line in kept.splitlines(keepends=True) if not line.startswith(b"line "))
     assert len(kept) - len(mark) + int(mark.split()[2]) == (session.logs / "long.log").stat().st_size
     assert sum(len(data) for name, data in made.files.items() if name.startswith("ray/")) <= 200_000
-    assert "long.log" in made.omitted("cut")
+    assert "logs/long.log" in made.omitted("cut")
+    assert "logs/worker-" in made.omitted("cut")
     assert "of its files did not fit" in made.summary
     assert any(gap.file == "long.log" for gap in why_bundle(made.path).gaps)
 

@@ -69,7 +69,7 @@ class BundledDirectory:
         if not self._withheld_exports:
             self._withheld_exports = True
             detail = "These files hold whole environments. Ray's state is kept as redacted records instead."
-            self._draft.omit("withheld", f"{self.folder}: {_EXPORTS}", detail)
+            self._draft.omit("withheld", f"{self.folder}/{LOGS}/{_EXPORTS}", detail)
 
     def leave_out(self, count: int) -> None:
         self.omit("cut", "", f"{count} of its files did not fit in the bundle. Allow more with --max-size.")
@@ -77,7 +77,7 @@ class BundledDirectory:
     def omit(self, reason: Reason, path: str, detail: str, start: int | None = None, length: int = 0) -> None:
         end = None if start is None else start + length
         self.gaps.append(Gap(reason, escape_path(detail), escape_path(path), start=start, end=end))
-        self._draft.omit(reason, f"{self.folder}: {path}" if path else self.folder, detail)
+        self._draft.omit(reason, f"{self.folder}/{LOGS}/{path}" if path else self.folder, detail)
 
     def label(self, *, whole: bool = True) -> None:
         """Call after the last file. If that never comes, whoever closes the draft does."""

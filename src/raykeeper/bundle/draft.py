@@ -53,6 +53,7 @@ class Draft:
         self.disk_error: OSError | None = None
         self._lock = threading.Lock()
         self._folders: set[str] = set()
+        self._made: set[Path] = set()
         self._claimed: set[tuple[str, str]] = set()
         self._sole_writer: threading.Thread | None = None
 
@@ -156,7 +157,9 @@ class Draft:
                 path = f"{wanted}-{number}"
             target = self.root / path
             try:
-                target.parent.mkdir(parents=True, exist_ok=True)
+                if target.parent not in self._made:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    self._made.add(target.parent)
                 target.write_bytes(data)
             except (FileExistsError, NotADirectoryError, IsADirectoryError):
                 raise

@@ -46,22 +46,18 @@ class Header(msgspec.Struct, frozen=True):
 Picked = tuple[Header, bytes]
 
 
-def _nodes_of(picked: Sequence[Picked]) -> list[dict[str, str]]:
-    roster = Roster()
-    roster.learn(_described(header, data) for header, data in picked if data)
-    return roster.nodes
-
-
 def add_live(
     draft: Draft, name: str, key: RunKey, facts: Mapping[str, str], picked: Sequence[Picked]
 ) -> None:
-    nodes = _nodes_of(picked)
+    files = [(_described(h, data), h, data) for h, data in picked if h.path and h.error is None]
+    roster = Roster()
+    roster.learn(stream for stream, _, data in files if data)
+    nodes = roster.nodes
     # After a broken transfer, the archive's copy is wanted as well.
     is_whole = not any(header.error and not header.path for header, _ in picked)
     if is_whole and not draft.claim(key.run, (node["id"] for node in nodes)):
         draft.omit("cut", f"Ray's live logs on {name}", "They came late, so the archive's copy was taken.")
         return
-    files = [(_described(h, data), h, data) for h, data in picked if h.path and h.error is None]
     now = time.time()
     life = Life(
         writer="",

@@ -172,7 +172,7 @@ def _finish(draft: Draft, subject: Subject | None, checks: Checks, verdict: Verd
         files=len(draft.paths),
         size=draft.size,
         redactions=dict(draft.redactor.counts),
-        omissions=sorted(set(draft.omissions)),
+        omissions=sorted(draft.omissions),
     )
     draft.add_derived(
         "", DOCTOR, as_json(doctor_telling.as_json([c for some in checks.values() for c in some]))

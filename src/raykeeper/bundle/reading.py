@@ -20,8 +20,8 @@ def why_bundle(path: Path) -> Verdict:
     with opened(path) as (root, manifest):
         verdict = verdict_of(root, manifest.subject)
     reasons = [one.reason for one in manifest.omissions]
-    counts = f"{reasons.count('failed')} could not be read and {reasons.count('cut')} were cut"
-    lacks = [Gap("bundle", f"Of the bundle's parts, {counts}. Its {SUMMARY} lists them.")]
+    counts = f"{reasons.count('failed')} failed, {reasons.count('cut')} cut"
+    lacks = [Gap("bundle", f"Parts of the bundle are missing ({counts}). Its {SUMMARY} lists them.")]
     return replace(verdict, gaps=(*lacks, *verdict.gaps)) if {"failed", "cut"} & {*reasons} else verdict
 
 
