@@ -135,15 +135,16 @@ def test_a_healthy_cluster_passes_and_a_refusal_never_does(stage, platform):
         assert (check.status, check.fix[:26]) == ("unknown", "Ask for the permission to "), check
 
 
-@pytest.mark.parametrize(
-    ("platform", "fault"),
-    [
-        pytest.param(platform, fault, id=f"{platform.id}-{fault.set_up.__name__}")
-        for platform in PLATFORMS
-        for fault in FAULTS
-        if platform in fault.platforms
-    ],
-)
+def fault_cases():
+    """CI has time for each fault on one platform."""
+    for platform in PLATFORMS:
+        for number, fault in enumerate(FAULTS):
+            if platform in fault.platforms:
+                marks = () if platform is fault.platforms[number % len(fault.platforms)] else pytest.mark.long
+                yield pytest.param(platform, fault, id=f"{platform.id}-{fault.set_up.__name__}", marks=marks)
+
+
+@pytest.mark.parametrize(("platform", "fault"), list(fault_cases()))
 def test_each_fault_is_named_or_else_the_missing_permission(stage, platform, fault):
     fault.set_up(scene := Scene(platform, f"fault{FAULTS.index(fault)}"))
     stage.show(scene)
