@@ -100,3 +100,16 @@ def test_a_malformed_setting_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(UsageError, match=name):
         open_store("s3://bucket/x")
+
+
+def test_a_lack_of_certificates_is_named(cli, tmp_path):
+    settings = {
+        "AWS_ACCESS_KEY_ID": "a",
+        "AWS_SECRET_ACCESS_KEY": "b",
+        "AWS_ENDPOINT_URL": "https://127.0.0.1:9",
+    }
+    none = {"SSL_CERT_FILE": os.devnull, "SSL_CERT_DIR": str(tmp_path)}
+
+    done = cli("ls", "--archive", "s3://bucket/x", status=2, env={**os.environ, **settings, **none})
+
+    assert "Install ca-certificates" in done.stderr

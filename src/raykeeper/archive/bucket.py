@@ -41,7 +41,10 @@ class BucketStore:
                 retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=15)},
             )
         except (exceptions.BaseError, ValueError) as error:
-            raise UsageError(f"Cannot use {url} as an archive: {_gist(error)}.") from None
+            # Even an endpoint without TLS needs them.
+            lacks_certificates = "No CA certificates" in str(error)
+            fix = " Install ca-certificates, or set SSL_CERT_FILE." if lacks_certificates else ""
+            raise UsageError(f"Cannot use {url} as an archive: {_gist(error)}.{fix}") from None
 
     def put(self, key: str, data: bytes | Iterable[bytes]) -> None:
         chunks = iter([data] if isinstance(data, bytes) else data)
