@@ -5,7 +5,7 @@
         cluster.wait_for_log("head", "Ray runtime started")
         cluster.raykeeper("doctor", "--kubernetes")
 
-There is no operator, no DNS and no kube-proxy. Pods reach each other, the API server and the network's
+There is no operator, no DNS and no kube-proxy. Pods reach each other, the API server and connected
 machines by address, and nothing else.
 """
 
@@ -145,6 +145,10 @@ class Cluster:
             asked = [("describe", "pod", name), ("logs", name, "--all-containers", "--tail=30")]
             told = (self.kubectl(*words, check=False).stdout for words in asked)
             raise TimeoutError("\n".join([str(error), *told])) from None
+
+    def connect(self, machine: Machine) -> None:
+        """Give another machine of the network a way to answer the pods."""
+        machine.run("ip", "route", "add", _PODS, "via", self.machine.ip, root=True)
 
     def add_claim(self, name: str, namespace: str = "default") -> str:
         """Make a bound volume claim, owned by root like a new disk. Return where it is on the node."""

@@ -35,7 +35,14 @@ _PAUSE = ["/busybox", "sh", "-c", "trap exit TERM; /busybox sleep 2147483647 & w
 
 def runtime_spec(default: dict[str, Any]) -> dict[str, Any]:
     """What every container starts from: the runtime's default, and the host's programs, read-only."""
-    folders = {"/usr", "/etc/alternatives", sys.base_prefix, sys.prefix, str(PROJECT / "src")}
+    folders = {
+        "/usr",
+        "/etc/alternatives",
+        "/etc/ssl/certs",
+        sys.base_prefix,
+        sys.prefix,
+        str(PROJECT / "src"),
+    }
     folders.update(folder for folder in _TOP_LEVEL if not os.path.islink(folder))
     binds = [
         {"destination": folder, "source": folder, "type": "bind", "options": ["rbind", "ro"]}
