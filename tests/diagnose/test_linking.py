@@ -154,6 +154,14 @@ def test_a_dead_head_takes_the_job_that_it_still_calls_running():
     assert (found.cause, found.casualties, found.outcome) == ("gcs-died", ("job 02",), "fatal")
 
 
+@pytest.mark.parametrize(("dead", "found"), [(["raylet"], ["raylet-died"]), (["raylet", "gcs_server"], [])])
+def test_a_gcs_that_ray_start_killed_after_its_raylet_is_no_forced_stop(dead, found):
+    log = Passage.of("ray_process_exit.log", "".join(f"  {name} [exit code=-9]\n" for name in dead))
+    head = node(HEAD, Exit(100, 4, RAYLET, KILL), Exit(100.2, 3, GCS, KILL), exit_log=log)
+
+    assert causes(nodes=[head]) == found
+
+
 def test_what_a_healthy_job_prints_is_not_evidence():
     assert causes(nodes=[node(HEAD)], jobs=[job(before="*** SIGSEGV received\nCUDA out of memory.")]) == []
 

@@ -53,7 +53,7 @@ class Cluster:
     def start(self, name, *, head=False, told=True):
         made = self.create(name)
         session = Session(self.directory / name)
-        session.start_node(f"{len(self.objects):02x}" * 28, head=head, host=name)
+        session.start_node(f"{len(self.objects):04x}" * 14, head=head, host=name)
         identity = {"POD_NAME": name, "POD_NAMESPACE": self.namespace, "POD_UID": made["metadata"]["uid"]}
         settings = Settings(
             "demo",

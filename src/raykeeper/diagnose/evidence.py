@@ -74,6 +74,7 @@ class NodeEvidence:
     raylet_stderr: Passage = NOTHING
     agent_log: Passage = NOTHING
     gcs_log: Passage = NOTHING
+    exit_log: Passage = NOTHING
     gcs_last_write: float | None = None
     exits: Sequence[Exit] = ()  # Of its daemons.
     journal: Sequence[Said] = ()

@@ -36,7 +36,7 @@ from raykeeper.history.state import RunState
 from raykeeper.history.witnessed import DRIVER, WORKER, Exit, witnessed
 from raykeeper.raycompat import failures
 from raykeeper.raycompat.daemons import GCS, RAYLET
-from raykeeper.raycompat.layout import COMMAND_ERR, EVENTS_LOG, RAY_START_LOG, parse_log_name
+from raykeeper.raycompat.layout import COMMAND_ERR, EVENTS_LOG, EXIT_LOG, RAY_START_LOG, parse_log_name
 from raykeeper.raycompat.state import Row, complete
 from raykeeper.raycompat.tasks import Task
 
@@ -160,6 +160,7 @@ class Gatherer:
             raylet_stderr=excerpts.tail(_named(directory, f"raylet{life}.err"), 8 << 10),
             agent_log=excerpts.lines_with(agent, failures.NOTABLE_LINE, _DAEMON_TAIL, 40),
             gcs_log=excerpts.lines_with(gcs, failures.NOTABLE_LINE, _DAEMON_TAIL, 60),
+            exit_log=excerpts.tail(_named(directory, EXIT_LOG) if is_last else None, 1 << 10),
             gcs_last_write=gcs.modified if gcs else None,
             exits=[one for one in daemons if len(directory.nodes) == 1 or is_ours(one)],
             journal=[said for about, said in journal if about == node.id],

@@ -140,7 +140,13 @@ def witness_saw_it(node: NodeEvidence) -> Finding | None:
     raylet = next((one for one in node.exits if one.part == RAYLET), None)
     if first is None:
         return None
+    # `ray start --block` kills the GCS within a second of finding its raylet dead.
+    alone = _quote(r"raylet \[exit code", node.exit_log) and not _quote(
+        r"gcs_server \[exit code", node.exit_log
+    )
     if gcs and raylet and _killed_together(gcs, raylet):
+        if alone:
+            return _daemon_died(node, RAYLET, raylet)
         summary = f"All of Ray on {node.name} was killed at once, as by `ray stop --force`."
         quotes = (witness_quote(one, node.id) for one in (gcs, raylet))
         return replace(finding("node-stopped", "likely", node.name, summary, *quotes), time=first.time)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 LOGS = "logs"
 GCS_LOG = "gcs_server.out"  # Only a head has one.
+EXIT_LOG = "ray_process_exit.log"  # The daemons that `ray start --block` found dead, on newer Ray.
 SOCKETS = "sockets"
 SPILLED_PREFIX = "ray_spilled_objects"
 # Files that raykeeper adds to a log directory.
