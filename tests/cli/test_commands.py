@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,19 @@ def test_collect_follows_a_session_that_is_made_again(store, session, collect):
     shutil.rmtree(session.temp_dir)
     session.start_node(OTHER_NODE)
     wait_for(store, OTHER_NODE, "raylet.out", (session.logs / "raylet.out").read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("last_words", "gaps"), [("", ["stopped"]), ("Raylet graceful shutdown triggered with death info\n", [])]
+)
+def test_a_collector_that_cannot_see_ray_says_when_it_may_have_left_first(
+    session, cli, find, last_words, gaps
+):
+    session.start_node().append("raylet.out", last_words)
+    pulse = session.append("debug_state.txt", "NodeManager:\n")
+    os.utime(pulse, (time.time() + 60,) * 2)  # Fresh, however slowly the command starts.
+    cli("collect", "--once", "--temp-dir", session.temp_dir)
+    assert [gap.reason for gap in find().gaps()] == gaps
 
 
 def test_collect_follows_no_link_in_place_of_a_session_or_its_logs(session, cli, tmp_path):

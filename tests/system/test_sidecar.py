@@ -138,6 +138,8 @@ def lose_every_pod(cluster, name, options, read):
     for pod in (graceful, forced):
         assert f"hello from {pod}" in read("logs", pod, "--file=worker-*.out")
     assert read("logs", graceful, "--file=goodbye.log") == f"last words of {graceful}\n"
+    assert "stopped" in [gap["reason"] for gap in json.loads(read("ls", "gaps", forced, "--json"))]
+    assert "stopped" not in [gap["reason"] for gap in json.loads(read("ls", "gaps", graceful, "--json"))]
     # Only the dashboard knows this, and it wants the token.
     assert [row["class_name"] for row in json.loads(read("ls", "actors", name, "--json"))].count(
         "Talker"

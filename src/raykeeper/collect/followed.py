@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from raykeeper.archive.records import STOPPED
 from raykeeper.collect.discovery import Signature
 from raykeeper.collect.polling import Poller
 from raykeeper.collect.recorder import Recorder
@@ -16,11 +17,16 @@ from raykeeper.collect.witness import Witness
 from raykeeper.raycompat.dashboard import DASHBOARD_LOG
 from raykeeper.raycompat.layout import GCS_LOG, parse_log_name
 from raykeeper.raycompat.running import Daemon, versions_of
+from raykeeper.raycompat.vital_signs import may_still_run
 
 if TYPE_CHECKING:
     from raykeeper.collect.pod_watch import PodWatch
 
 _LAST_LOOK = 3.0
+_STOPPED_BLIND = (
+    "Recording was stopped before the raylet had logged its end, by a collector that could not see Ray's "
+    "processes. Anything that Ray wrote later is missing."
+)
 
 
 @dataclass
@@ -83,6 +89,9 @@ class Followed:
         if self._witness:
             with contextlib.suppress(OSError):
                 self._witness.step(now)
+        is_blind = reason == STOPPED and not self.was_running and not self.recorder.ending
+        if is_blind and may_still_run(self.log_dir, now):
+            self.recorder.notes.declare("stopped", _STOPPED_BLIND)
         self.stop_watching()
         self.recorder.end(reason, now, early=early)
 
