@@ -38,7 +38,7 @@ class Printer:
                 self._headings = True
                 self._put(b"\n\n" if self._mid_line else b"\n")
             if self._headings:
-                self._put_text(f"==> {(log.node or log.place)[:12]}/{one_line(log.name)} <==\n")
+                self._put_text(f"==> {_label(log)} <==\n")
             self._current = key
         if self._filter:
             self._put_text(self._filter.feed(chunk))
@@ -51,7 +51,7 @@ class Printer:
             self._put_text(self._filter.finish())
 
     def _put_text(self, text: str) -> None:
-        self._put(text.encode(sys.stdout.encoding, "backslashreplace"))
+        self._put(_encoded(text))
 
     def _put(self, data: bytes) -> None:
         sys.stdout.buffer.write(data)
@@ -63,10 +63,19 @@ class Printer:
 @click.option("--file", "pattern", metavar="GLOB", help="Print these of REF's files, not its usual output.")
 @click.option("-n", "--tail", metavar="N", type=click.IntRange(0), help="Only the last N lines of each file.")
 @click.option("-f", "--follow", "following", is_flag=True, help="Keep printing until the logs end.")
+@click.option(
+    "--merge", is_flag=True, help="Interleave the files by time, each line after its node and file."
+)
 @within_option
 @archive_option
 def command(
-    ref: str, pattern: str | None, tail: int | None, following: bool, within: str | None, archive: str | None
+    ref: str,
+    pattern: str | None,
+    tail: int | None,
+    following: bool,
+    merge: bool,
+    within: str | None,
+    archive: str | None,
 ) -> None:
     """Print REF's output: a run's or a job's drivers, a worker's stdout and stderr, or a node's raylet.
 
@@ -79,10 +88,16 @@ def command(
       raykeeper logs 450d190a
       raykeeper logs 10.0.0.7:426 --tail 50
       raykeeper logs last --file 'gcs_server.*' -f
+      raykeeper logs last --merge --file 'raylet.*' --tail 200
     """
     from raykeeper.history.archive import open_archive
     from raykeeper.history.following import follow
 
+    if merge and following:
+        raise click.UsageError(
+            "--merge cannot follow, since a slower node may yet send earlier lines. "
+            "Use -f alone to see lines as they arrive, or --merge --tail N for the latest in order."
+        )
     opened = open_archive(archive)
     selection = _find_soon(opened, ref, within) if following else opened.find(ref, within)
     logs = selection.output(pattern)
@@ -94,7 +109,9 @@ def command(
     printer = Printer(headings=len(logs) > 1)
     damage = []
     try:
-        if parts:
+        if merge:
+            damage = _print_merged(selection, logs, parts, tail)
+        elif parts:
             for part in parts:
                 for chunk in part.stream(tail):
                     printer.write(part.log, chunk)
@@ -118,6 +135,38 @@ def command(
         say(f"{', '.join(log.name for log in logs[:3])}: empty.")
     note_gaps(selection.gaps(logs))
     fail_on_damage([*selection.damage(), *damage])
+
+
+def _print_merged(
+    selection: Selection, logs: list[LogFile], slices: list[TaskLog], tail: int | None
+) -> list[str]:
+    """Gives the damage that it met."""
+    from raykeeper.history.interleaving import Interleaving, Part
+
+    parts = [Part.of_task(one, tail) for one in slices] or [Part.of_log(log, tail) for log in logs]
+    merged = Interleaving(parts, selection.view.opened(selection.view.places))
+    labels = {part.log: _encoded(f"{_label(part.log)}: ") for part in parts}
+    terminal = TerminalFilter() if sys.stdout.isatty() else None
+    write, whole = sys.stdout.buffer.write, True
+    for log, line in merged.lines():
+        label, whole = labels[log] if whole else b"", line.endswith(b"\n")
+        if terminal:  # A colour ends with its line, since the next may be another file's.
+            write(label + _encoded(terminal.feed(line) + (terminal.finish() if whole else "")))
+        else:
+            write(label + line)
+    sys.stdout.buffer.flush()
+    if (guessed := sorted(merged.zones.guessed)) and len(parts) > 1:
+        nodes = ", ".join(place[:12] for place in guessed[:3]) + (" and others" if guessed[3:] else "")
+        say(f"The logs do not show the time zone of {nodes}. UTC{merged.zones.usual / 3600:+g} was assumed.")
+    return merged.damage
+
+
+def _label(log: LogFile) -> str:
+    return one_line(f"{(log.node or log.place)[:12]}/{log.name}")
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(sys.stdout.encoding, "backslashreplace")
 
 
 def _parts_of_task(selection: Selection, *, following: bool) -> list[TaskLog]:

@@ -9,14 +9,19 @@ LOG_WITH_A_UNIX_TIME = "dashboard_agent.log"
 _STAMP = rb"(?m)^\[?(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d),(\d{3})"
 _BOTH_CLOCKS = re.compile(_STAMP + rb"[^\n]{1,120}? Monitor events logs modified after (\d{10})")
 _AGENT_LOOKS_BACK = 1800
-_ZONE_STEP = 900
+ZONE_STEP = 900
 
 
 def utc_offset(agent_log: bytes) -> int:
-    """In seconds, from a line that the agent writes as it starts. Without it, UTC is assumed."""
+    """In seconds. Where the agent does not tell, UTC is assumed."""
+    return stated_utc_offset(agent_log) or 0
+
+
+def stated_utc_offset(agent_log: bytes) -> int | None:
+    """In seconds, from a line that the agent writes as it starts."""
     if not (match := _BOTH_CLOCKS.search(agent_log)) or (local := _seconds(match[1], match[2])) is None:
-        return 0
-    return round((local - int(match[3]) - _AGENT_LOOKS_BACK) / _ZONE_STEP) * _ZONE_STEP
+        return None
+    return round((local - int(match[3]) - _AGENT_LOOKS_BACK) / ZONE_STEP) * ZONE_STEP
 
 
 def last_stamp(tail: bytes, offset: int) -> float | None:

@@ -1,0 +1,72 @@
+"""Each node's time zone. Ray stamps most lines in local time, and never says which."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Sequence
+
+from raykeeper.errors import DamageError
+from raykeeper.history.interleaving.sources import release
+from raykeeper.history.logdir import LogDirectory
+from raykeeper.history.logfile import LogFile
+from raykeeper.raycompat.layout import parse_log_name
+from raykeeper.raycompat.line_stamps import stamp_of
+from raykeeper.raycompat.log_times import LOG_WITH_A_UNIX_TIME, ZONE_STEP, stated_utc_offset
+
+_SAMPLE = 128 << 10
+_MOST_SAMPLED = 8
+_WIDEST_ZONE = 14 * 3600
+_LEEWAY = 10.0
+
+
+def offset_between(local: float, written: float) -> int | None:
+    """The zone in which a stamp is the moment that its file was written, if there is one."""
+    offset = round((local - written) / ZONE_STEP) * ZONE_STEP
+    return offset if abs(offset) <= _WIDEST_ZONE and abs(local - offset - written) <= _LEEWAY else None
+
+
+class Zones:
+    def __init__(self, directories: Sequence[LogDirectory], logs: Sequence[LogFile]) -> None:
+        self.guessed: set[str] = set()  # The places that needed a zone, and were given the usual one.
+        places = {log.place for log in logs}
+        found = {one.name: _offset_of(one) for one in directories if one.name in places}
+        self._known = {place: offset for place, offset in found.items() if offset is not None}
+        self.usual = max(counts := Counter(self._known.values()), key=counts.__getitem__, default=0)
+
+    def offset(self, place: str) -> int:
+        """Seconds east of UTC."""
+        if place not in self._known:
+            self.guessed.add(place)
+        return self._known.get(place, self.usual)
+
+
+def _offset_of(directory: LogDirectory) -> int | None:
+    logs = [log for log in directory.logs if log.size]
+    try:
+        for log in logs:
+            if (
+                log.name == LOG_WITH_A_UNIX_TIME
+                and (offset := stated_utc_offset(_sample(log, 0))) is not None
+            ):
+                return offset
+        logs.sort(key=lambda log: parse_log_name(log.name).kind not in ("raylet", "gcs_server"))
+        offsets = map(_offset_at_the_end, logs[:_MOST_SAMPLED])
+        return next((offset for offset in offsets if offset is not None), None)
+    finally:
+        release(directory.reader)
+
+
+def _offset_at_the_end(log: LogFile) -> int | None:
+    stamps = map(stamp_of, reversed(_sample(log, -1).splitlines()))
+    last = next(filter(None, stamps), None)
+    return offset_between(last.seconds, log.generations[-1].age_order[0]) if last and last.local else None
+
+
+def _sample(log: LogFile, which: int) -> bytes:
+    """The log's start (0) or its end (-1). Damage is reported by reading it, if it is among those merged."""
+    generation = log.generations[which]
+    start = max(0, generation.size - _SAMPLE) if which else 0
+    with contextlib.suppress(DamageError):
+        return b"".join(log.reader.read(generation, start, start + _SAMPLE))
+    return b""
