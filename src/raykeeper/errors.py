@@ -35,3 +35,7 @@ class RefError(RaykeeperError):
     def __init__(self, message: str, candidates: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.candidates = candidates
+
+
+class PrunedError(RefError):
+    """A run was pruned while it was being read."""

@@ -89,6 +89,9 @@ class BucketStore:
                 with contextlib.suppress(MissingObjectError), self._explained("delete from"):
                     obstore.delete(self._bucket, key)
 
+    def sweep(self, prefix: str, before: float) -> None:
+        """A bucket has no folders, and only its own lifecycle rule can end an abandoned upload."""
+
     @contextlib.contextmanager
     def _explained(self, action: str) -> Iterator[None]:
         try:

@@ -6,15 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from raykeeper.archive.keys import CATALOG, RUNS, TOMBSTONE, RunKey
+from raykeeper.archive.keys import CATALOG, RUNS, TOMBSTONE, RunKey, writer_of_summary
 from raykeeper.archive.reader import Reader
 from raykeeper.archive.records import FILE_CHANNEL, Life, Stream, Summary
 from raykeeper.archive.segment import unpack
-from raykeeper.archive.store import Entry, Store, fetch_each
-from raykeeper.errors import DamageError, MissingObjectError
+from raykeeper.archive.store import Entry, Store, exists, fetch_both, fetch_each
+from raykeeper.errors import DamageError, MissingObjectError, PrunedError
 
 ID_PREFIX = 16
-_MOST_RELISTS = 5
+BEATS_TO_SILENCE = 3
+_MOST_RELISTS = 8
 
 
 class Heard(NamedTuple):
@@ -45,73 +46,112 @@ def summarise(life: Life, streams: Iterable[Stream], *, flushes: int, gaps: int)
 
 
 def is_pruned(store: Store, run: RunKey) -> bool:
-    try:
-        store.get(run.tombstone)
-    except MissingObjectError:
-        return False
-    return True
+    return exists(store, run.tombstone)
+
+
+def has_tombstone(entries: Iterable[Entry]) -> bool:
+    return any(entry.key.endswith(f"/{TOMBSTONE}") for entry in entries)
+
+
+def list_traces(store: Store) -> tuple[dict[RunKey, list[Entry]], set[RunKey]]:
+    """Every run, pruned or not, with its objects in the catalog; and the runs that have segments."""
+
+    def with_segments() -> set[RunKey]:
+        clusters = store.folders(RUNS)
+        names = fetch_each(store, lambda cluster: store.folders(f"{RUNS}/{cluster}"), clusters)
+        return {RunKey(cluster, run) for cluster, found in zip(clusters, names, strict=True) for run in found}
+
+    stored, entries = fetch_both(store, with_segments, lambda: store.entries(CATALOG))
+    runs: dict[RunKey, list[Entry]] = {run: [] for run in stored}
+    for entry in entries:
+        parts = entry.key.split("/")
+        if len(parts) == 4:
+            runs.setdefault(RunKey(parts[1], parts[2]), []).append(entry)
+    return runs, stored
 
 
 def list_runs(store: Store) -> dict[RunKey, list[Entry]]:
     """Each run that has not been pruned, with its objects in the catalog."""
-    clusters = store.folders(RUNS)
-    names = fetch_each(store, lambda cluster: store.folders(f"{RUNS}/{cluster}"), clusters)
-    runs: dict[RunKey, list[Entry]] = {
-        RunKey(cluster, run): [] for cluster, found in zip(clusters, names, strict=True) for run in found
-    }
-    for entry in store.entries(CATALOG):
-        parts = entry.key.split("/")
-        if len(parts) == 4:
-            runs.setdefault(RunKey(parts[1], parts[2]), []).append(entry)
-    return {
-        run: entries
-        for run, entries in runs.items()
-        if not any(entry.key.endswith(f"/{TOMBSTONE}") for entry in entries)
-    }
+    return {run: entries for run, entries in list_traces(store)[0].items() if not has_tombstone(entries)}
 
 
-def read_summaries(store: Store, run: RunKey, listed: Sequence[Entry] | None = None) -> list[Heard]:
-    """The newest summary of each of a run's writers. A site whose summary is lost is read instead.
+def read_summaries(store: Store, run: RunKey) -> list[Heard]:
+    return RunCatalog(store, run).read()
 
-    `listed` saves two requests, but then only a run with no readable summary at all is rebuilt.
-    """
-    entries = store.entries(run.catalog) if listed is None else listed
-    heard: list[Heard] = []
-    intact = False
-    for _ in range(_MOST_RELISTS):
-        try:
-            loaded = fetch_each(store, lambda entry: _load(store, entry), entries)
-        except MissingObjectError:
-            entries = store.entries(run.catalog)
-            continue
-        heard = [one for batch in loaded for one in batch]
-        intact = bool(loaded) and all(loaded)
-        break
-    if listed is None or not intact:
-        summarised = {one.summary.life.site for one in heard}
-        heard += [
-            one
-            for site in store.folders(run.segments)
-            if site not in summarised
-            for one in _rebuild(store, run, site)
-        ]
-    by_time = sorted(heard, key=lambda one: one.summary.life.time)
+
+def newest_of_each(heard: Iterable[Heard]) -> list[Heard]:
+    by_time = sorted(
+        heard, key=lambda one: (one.summary.life.news_order, one.summary.flushes, one.summary.heard)
+    )
     return list({one.summary.life.writer: one for one in by_time}.values())
 
 
-def _load(store: Store, entry: Entry) -> list[Heard]:
-    if not entry.key.endswith(".zst"):
-        return []
-    try:
-        summaries = unpack(store.get(entry.key), list[Summary], entry.key)
-    except DamageError:
-        return []
-    # An object that gathers other writers' summaries says nothing about when they were last heard.
-    return [Heard(s, entry.modified if s.life.writer in entry.key else s.life.time) for s in summaries]
+class RunCatalog:
+    """One run's summaries. A name never stands for two objects, so none is fetched twice."""
+
+    def __init__(self, store: Store, run: RunKey) -> None:
+        self.objects: dict[str, list[Heard]] = {}
+        self.damage: dict[str, str] = {}  # By key.
+        self._store = store
+        self._run = run
+
+    def fetch(self, entry: Entry) -> None:
+        """Safe from many threads. An object that has been replaced is passed over."""
+        if entry.key in self.objects or not entry.key.endswith(".zst"):
+            return
+        try:
+            summaries = unpack(
+                self._store.get(entry.key), list[Summary], f"{self._store.location}/{entry.key}"
+            )
+        except MissingObjectError:
+            return
+        except DamageError as error:
+            summaries, self.damage[entry.key] = [], str(error)
+        self.objects[entry.key] = [Heard(one, one.heard or entry.modified) for one in summaries]
+
+    def read(self, listed: Sequence[Entry] | None = None) -> list[Heard]:
+        """The newest summary of each writer, or none if the run is pruned. A site with none is read instead.
+
+        `listed` saves two requests, but then sites are looked for only if a summary is known to be lost.
+        """
+        store, run, sites = self._store, self._run, None
+        if listed is None:
+            listed, sites = fetch_both(
+                store, lambda: store.entries(run.catalog), lambda: store.folders(run.segments)
+            )
+        heard = self.stored(listed)
+        if heard is None:
+            return []
+        if sites is None and (self.damage or not heard):
+            sites = store.folders(run.segments)
+        lacking = sorted(set(sites or ()) - {one.summary.life.site for one in heard})
+        try:
+            rebuilt = fetch_each(store, lambda site: rebuild(Reader(store, run, [site]), site), lacking)
+        except PrunedError:
+            return []
+        return newest_of_each([*heard, *(one for found in rebuilt for one in found)])
+
+    def stored(self, listed: Sequence[Entry]) -> list[Heard] | None:
+        """What the catalog itself says, or None if the run is pruned."""
+        kept: set[str] = set()
+        for _ in range(_MOST_RELISTS):
+            if has_tombstone(listed):
+                return None
+            # Of a thousand live writers, some replace their summary during any listing. One each is enough.
+            known = {writer_of_summary(key) for key in kept} - {None}
+            wanted = [e for e in listed if e.key.endswith(".zst") and writer_of_summary(e.key) not in known]
+            fetch_each(self._store, self.fetch, [e for e in wanted if e.key not in self.objects])
+            kept |= {entry.key for entry in wanted if entry.key in self.objects}
+            if all(entry.key in kept for entry in wanted):
+                break
+            listed = self._store.entries(self._run.catalog)
+        self.objects = {key: self.objects[key] for key in sorted(kept)}
+        self.damage = {key: problem for key, problem in self.damage.items() if key in kept}
+        return newest_of_each(one for found in self.objects.values() for one in found)
 
 
-def _rebuild(store: Store, run: RunKey, site: str) -> list[Heard]:
-    reader = Reader(store, run, [site])
+def rebuild(reader: Reader, site: str) -> list[Heard]:
+    """Summaries from a site's segments. With no life to be read, the site stands in for its writer."""
     streams = [generation.longest for found in reader.generations.values() for generation in found]
     lives = list(reader.lives.values())
     if not lives and (streams or reader.damage):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from raykeeper.archive.store import Entry
 from raykeeper.errors import MissingObjectError, StoreError, StoreRefusedError
 
 _GONE = (errno.ENOENT, errno.ESTALE)
+_DRAFT = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")
 
 
 class DirectoryStore:
@@ -31,10 +33,7 @@ class DirectoryStore:
         folder, name = os.path.split(path)
         draft = os.path.join(folder, f".{name}.{os.urandom(4).hex()}.tmp")
         with self._explained("write to", folder):
-            if not os.path.isdir(folder):
-                self._make_folders(key)
-            mode = os.stat(self.location).st_mode & 0o644
-            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            descriptor, mode = self._create(key, draft)
             try:
                 with open(descriptor, "wb") as file:
                     _set_mode(draft, mode)
@@ -61,16 +60,16 @@ class DirectoryStore:
                 raise
 
     def entries(self, prefix: str) -> list[Entry]:
-        found: list[Entry] = []
-        waiting = [prefix]
+        start = f"{prefix}/" if prefix else ""
+        children = self._children(prefix)
+        found = [Entry(start + n, s.st_size, s.st_mtime) for n, s in children if stat.S_ISREG(s.st_mode)]
+        waiting = sorted(name for name, status in children if stat.S_ISDIR(status.st_mode))
+        visited = set(waiting)
         while waiting:
-            folder = waiting.pop()
-            for name, status in self._children(folder):
-                key = f"{folder}/{name}" if folder else name
-                if stat.S_ISDIR(status.st_mode):
-                    waiting.append(key)
-                elif stat.S_ISREG(status.st_mode):
-                    found.append(Entry(key, status.st_size, status.st_mtime))
+            found += [entry for name in waiting for entry in self.entries(start + name)]
+            # What was deleted meanwhile may have been merged into a folder that is newer than our listing.
+            waiting = [name for name in self.folders(prefix) if name not in visited]
+            visited.update(waiting)
         return sorted(found)
 
     def folders(self, prefix: str) -> list[str]:
@@ -80,6 +79,28 @@ class DirectoryStore:
         for path in map(self._path, keys):
             with self._explained("write to", os.path.dirname(path)), contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
+
+    def sweep(self, prefix: str, before: float) -> None:
+        for folder, _, names in os.walk(self._path(prefix), topdown=False):
+            for name in names:
+                with contextlib.suppress(OSError):
+                    path = os.path.join(folder, name)
+                    if _DRAFT.fullmatch(name) and os.lstat(path).st_mtime < before:
+                        os.unlink(path)
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+
+    def _create(self, key: str, draft: str, tries: int = 5) -> tuple[int, int]:
+        """Open a draft, and give its descriptor and mode."""
+        try:
+            if not os.path.isdir(os.path.dirname(draft)):
+                self._make_folders(key)
+            mode = os.stat(self.location).st_mode & 0o644
+            return os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), mode
+        except FileNotFoundError:
+            if tries <= 1:
+                raise
+            return self._create(key, draft, tries - 1)  # A sweep took the folder while it was empty.
 
     def _path(self, key: str) -> str:
         return os.path.join(self.location, key)
@@ -91,7 +112,9 @@ class DirectoryStore:
                 try:
                     with os.scandir(folder) as listing:
                         names = [entry for entry in listing if not entry.name.startswith(".")]
-                except FileNotFoundError:
+                except OSError as error:
+                    if error.errno not in _GONE:
+                        raise
                     return []
                 # A name that has gone was replaced by one that this listing lacks, so list again.
                 with contextlib.suppress(FileNotFoundError):
@@ -144,6 +167,8 @@ def _sync_folder(path: str) -> None:
         descriptor = os.open(path, os.O_RDONLY)
     except PermissionError:
         return  # A folder that we may enter but not read cannot be synced by us.
+    except FileNotFoundError:
+        return  # It was swept, so what it held has been merged or pruned.
     try:
         os.fsync(descriptor)
     except OSError as error:

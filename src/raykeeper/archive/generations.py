@@ -101,7 +101,7 @@ def _streams(segments: Iterable[tuple[str, Segment]]) -> list[Generation]:
     for site, segment in segments:
         for record in segment.contents.streams:
             known = records.get((record.id, record.writer))
-            if known is None or known.time <= record.time:
+            if known is None or known.news_order <= record.news_order:
                 records[record.id, record.writer] = record
             streams[record.id].sites.add(site)
         for piece in segment.contents.pieces:

@@ -16,6 +16,7 @@ CATALOG = "catalog"
 RUNS = "runs"
 PROBES = "probes"
 TOMBSTONE = "pruned"
+_COMPACTOR = "_c"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 _SEGMENT = re.compile(r"(\w+)/(\w+)/(\d{10})-(\d{10})\.zst")
@@ -60,9 +61,30 @@ def summary_key(run: RunKey, site: str, writer: str, revision: int) -> str:
     return f"{run.catalog}/{site}.{writer}.{revision:010d}.zst"
 
 
-def new_id() -> str:
-    """Unique without coordination, and sorted by time."""
-    return f"{time.time_ns() // 1_000_000:011x}{os.urandom(5).hex()}"
+def gathered_summaries_key(run: RunKey) -> str:
+    """It sorts after every site, so a listing that misses the summaries that it replaces still meets it."""
+    return f"{run.catalog}/summaries.{new_id()}.zst"
+
+
+def writer_of_summary(key: str) -> str | None:
+    """None for an object that gathers the summaries of many."""
+    parts = key.rpartition("/")[2].split(".")
+    return parts[1] if len(parts) == 4 else None
+
+
+def new_id(after: str = "") -> str:
+    """Unique without coordination, and sorted by time. It sorts after `after` even if a clock is wrong."""
+    earliest = int(after[:11], 16) + 1 if re.match("[0-9a-e][0-9a-f]{10}", after) else 0
+    return f"{max(earliest, time.time_ns() // 1_000_000):011x}{os.urandom(5).hex()}"
+
+
+def new_compactor(after: str) -> str:
+    """It sorts last, so a listing that misses its sources still meets it."""
+    return new_id(after) + _COMPACTOR
+
+
+def is_compactor(writer: str) -> bool:
+    return writer.endswith(_COMPACTOR)
 
 
 def is_valid_name(name: str) -> bool:

@@ -82,10 +82,18 @@ def ensure_archive(store: Store) -> None:
 def check_writable(store: Store) -> None:
     """Try what a writer needs now, while someone is still there to read the error."""
     ensure_archive(store)
+    store_time(store)
+
+
+def store_time(store: Store) -> float:
+    """The time by the clock that dates the store's objects. Asking takes write access."""
     probe = f"{PROBES}/{new_id()}"
     store.put(probe, b"")
-    store.entries(PROBES)
+    times = [entry.modified for entry in store.entries(PROBES) if entry.key == probe]
     store.delete([probe])
+    if not times:
+        raise StoreError(f"{store.location} does not list an object that it has just taken. Check the store.")
+    return times[0]
 
 
 def refuse_unwritable(store: Store) -> None:

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from raykeeper.archive.keys import SegmentKey
-from raykeeper.archive.records import MAX_FRAME, Life, Piece, Stream
+from raykeeper.archive.ranges import Ranges
+from raykeeper.archive.records import MAX_FRAME, Life, Piece, Span, Stream
 from raykeeper.archive.segment import OWN_FRAME, Segment, SegmentBuilder
 from raykeeper.archive.store import Store
 
 FULL_SEGMENT = 64 << 20
 FAN_IN = 16
-_MOST_SOURCES = 256
+MOST_SOURCES = 256
 _SORTING_WINDOW = 8 << 20
 _MOST_MARKS = 256
 
@@ -27,6 +28,15 @@ class Stored(NamedTuple):
         return self.key.last - self.key.first + 1
 
 
+def outermost(segments: Iterable[Stored]) -> list[Stored]:
+    """Those that no other segment of their writer includes, in the order written."""
+    kept: list[Stored] = []
+    for stored in sorted(segments, key=lambda s: (s.key.writer, s.key.first, -s.key.last)):
+        if not kept or kept[-1].key.writer != stored.key.writer or kept[-1].key.last < stored.key.last:
+            kept.append(stored)
+    return kept
+
+
 def plan_merge(segments: Sequence[Stored], *, fan_in: int = FAN_IN, full: int = FULL_SEGMENT) -> list[Stored]:
     """Choose neighbours to merge, or none.
 
@@ -35,7 +45,7 @@ def plan_merge(segments: Sequence[Stored], *, fan_in: int = FAN_IN, full: int = 
     """
     unfinished = _trailing(segments, [segment.size < full for segment in segments])
     total = 0
-    for count, segment in enumerate(unfinished[:_MOST_SOURCES], 1):
+    for count, segment in enumerate(unfinished[:MOST_SOURCES], 1):
         total += segment.size
         if total >= full:
             return unfinished[:count]
@@ -46,13 +56,13 @@ def plan_merge(segments: Sequence[Stored], *, fan_in: int = FAN_IN, full: int = 
         if sum(segment.flushes for segment in smaller) >= level:
             chosen = smaller
         level *= fan_in
-    return chosen[:_MOST_SOURCES]
+    return chosen[:MOST_SOURCES]
 
 
 def plan_last_merge(segments: Sequence[Stored], budget: int) -> list[Stored]:
     """The newest segments that together fit a budget of bytes, for a writer that is about to end."""
     chosen: list[Stored] = []
-    for segment in reversed(segments[-_MOST_SOURCES:]):
+    for segment in reversed(segments[-MOST_SOURCES:]):
         budget -= segment.size
         if budget < 0:
             break
@@ -67,25 +77,30 @@ def _trailing(segments: Sequence[Stored], wanted: Sequence[bool]) -> list[Stored
     return list(segments[start:])
 
 
-def merged_bytes(store: Store, sources: Sequence[Segment]) -> Iterator[bytes]:
-    """Stream one segment that says all that its sources say. They must be in the order written."""
+def merged_bytes(store: Store, sources: Sequence[Segment], covers: Sequence[Span] = ()) -> Iterator[bytes]:
+    """Stream one segment that says all that its sources say, each thing once.
+
+    `covers` names the sources if they are other writers'.
+    """
+    indexes = [source.contents for source in sources]
+    records = sorted((one for index in indexes for one in index.streams), key=lambda one: one.news_order)
+    streams: dict[tuple[str, str], Stream] = {(record.id, record.writer): record for record in records}
+    told = sorted((one for index in indexes for one in index.lives), key=lambda one: one.news_order)
+    lives: dict[str, Life] = {life.writer: life for life in told}
+    # Only a snapshot's own writer can know that nobody has built on it.
+    dropped = set() if covers else _superseded(streams.values())
     builder = SegmentBuilder()
-    streams: dict[tuple[str, str], Stream] = {}
-    lives: dict[str, Life] = {}
-    for source in sources:
-        streams.update(((stream.id, stream.writer), stream) for stream in source.contents.streams)
-        lives.update((life.writer, life) for life in source.contents.lives)
-        builder.gaps += source.contents.gaps
-        builder.covers += source.contents.covers
-    dropped = _superseded(streams.values())
     builder.streams = [stream for stream in streams.values() if stream.id not in dropped]
     builder.lives = list(lives.values())
+    builder.gaps = list(dict.fromkeys(gap for index in indexes for gap in index.gaps))
+    builder.covers = _joined([*covers, *(span for index in indexes for span in index.covers)])
 
     window = _SortingWindow({stream.id: stream.name for stream in builder.streams})
+    taken: dict[str, Ranges] = defaultdict(Ranges)
     for source in sources:
         by_frame: dict[int, list[Piece]] = defaultdict(list)
         for piece in source.contents.pieces:
-            if piece.stream not in dropped:
+            if piece.stream not in dropped and taken[piece.stream].add(piece.offset, piece.end):
                 by_frame[piece.frame].append(piece)
         for number, pieces in sorted(by_frame.items()):
             raw_size = source.contents.frames[number].raw
@@ -98,6 +113,13 @@ def merged_bytes(store: Store, sources: Sequence[Segment]) -> Iterator[bytes]:
             yield from builder.drain()
     window.empty_into(builder)
     yield from builder.finish()
+
+
+def _joined(spans: Iterable[Span]) -> list[Span]:
+    by_writer: dict[str, Ranges] = defaultdict(Ranges)
+    for span in spans:
+        by_writer[span.writer].add(span.first, span.last + 1)
+    return [Span(writer, start, end - 1) for writer, ranges in by_writer.items() for start, end in ranges]
 
 
 def _superseded(streams: Iterable[Stream]) -> set[str]:

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from raykeeper.archive.generations import Extent, Generation, assemble
 from raykeeper.archive.keys import RunKey, SegmentKey, parse_segment_key
-from raykeeper.archive.merging import Stored
+from raykeeper.archive.merging import Stored, outermost
 from raykeeper.archive.records import MAX_FRAME, Gap, Life, Span, fingerprint
 from raykeeper.archive.segment import Segment, read_segment
-from raykeeper.archive.store import Store, fetch_each
-from raykeeper.errors import DamageError, MissingObjectError, StoreError
+from raykeeper.archive.store import Store, exists, fetch_each
+from raykeeper.errors import DamageError, MissingObjectError, PrunedError, StoreError
 
 _MOST_RELISTS = 20
 _CACHED_FRAMES = 2
@@ -49,12 +49,14 @@ class Reader:
             try:
                 self._load(listed)
                 holes = self._holes()
+                if holes:
+                    self._refuse_if_pruned()
                 # A listing that races a merge can miss both the sources and the result.
                 if not holes or listed == previous:
                     self._assemble(holes)
                     return True
             except MissingObjectError:
-                pass
+                self._refuse_if_pruned()
             previous = listed
         raise StoreError(
             f"{self._store.location}/{self._run.segments} changes too fast to be read. Try again."
@@ -73,11 +75,21 @@ class Reader:
                         yield chunk
                 break
             except MissingObjectError:
+                self._refuse_if_pruned()
                 self.refresh()
         else:
             problems.append(f"Bytes {start}-{end} of {generation.latest.path} left the archive just now.")
         if problems:
             raise DamageError("\n".join(dict.fromkeys(problems)))
+
+    @property
+    def segments(self) -> list[Segment]:
+        """Those whose index is intact."""
+        return [segment for _, segment in self._intact()]
+
+    def _refuse_if_pruned(self) -> None:
+        if exists(self._store, self._run.tombstone):
+            raise PrunedError(f"The run {'/'.join(self._run)} was pruned while it was being read.")
 
     def _walk(
         self, generation: Generation, start: int, end: int, problems: list[str]
@@ -116,18 +128,12 @@ class Reader:
         return self._frames[key]
 
     def _list(self) -> list[Stored]:
-        """The segments that no other segment of their writer includes, in the order written."""
-        found = [
+        return outermost(
             Stored(key, entry.size)
             for site in self._sites
             for entry in self._store.entries(f"{self._run.segments}/{site}")
             if (key := parse_segment_key(self._run, entry.key))
-        ]
-        kept: list[Stored] = []
-        for stored in sorted(found, key=lambda s: (s.key.writer, s.key.first, -s.key.last)):
-            if not kept or kept[-1].key.writer != stored.key.writer or kept[-1].key.last < stored.key.last:
-                kept.append(stored)
-        return kept
+        )
 
     def _load(self, listed: Sequence[Stored]) -> None:
         def load(stored: Stored) -> Segment | DamageError:
@@ -166,7 +172,7 @@ class Reader:
             for record in generation.records
         }
         lives = [life for _, segment in intact for life in segment.contents.lives]
-        self.lives = {life.writer: life for life in sorted(lives, key=lambda life: life.time)}
+        self.lives = {life.writer: life for life in sorted(lives, key=lambda life: life.news_order)}
         recorded = dict.fromkeys(gap for _, segment in intact for gap in segment.contents.gaps)
         self.gaps = [gap for gap in recorded if not self._is_filled(gap)]
         self.damage = [str(error) for error in self._segments.values() if isinstance(error, DamageError)]

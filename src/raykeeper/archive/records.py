@@ -52,6 +52,11 @@ class Stream(Struct, frozen=True, omit_defaults=True, kw_only=True):
     def age_order(self) -> tuple[float, int]:
         return self.modified, self.born
 
+    @property
+    def news_order(self) -> tuple[float, int, bool, bool]:
+        """Of one writer's records of it, the greatest stands. Times tie after a clock is set back."""
+        return self.time, self.size, self.gone, self.whole
+
 
 class Frame(Struct, frozen=True, array_like=True):
     stored: Count
@@ -67,6 +72,10 @@ class Piece(Struct, frozen=True, array_like=True):
     frame: Count
     at: Count
     marks: list[tuple[int, int]]  # (offset, ms): the bytes before that offset were written by then.
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
 
 
 class Gap(Struct, frozen=True, omit_defaults=True):
@@ -98,6 +107,10 @@ class Life(Struct, frozen=True, omit_defaults=True, kw_only=True):
     nodes: list[dict[str, str]] = []
     seal: Seal | None = None
 
+    @property
+    def news_order(self) -> tuple[float, bool]:
+        return self.time, self.seal is not None
+
 
 class Span(Struct, frozen=True, array_like=True):
     writer: str
@@ -118,6 +131,7 @@ class Summary(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Enough about one site to list it, and to tell whether an id can be in it."""
 
     life: Life
+    heard: float = 0.0  # When the store received it, if it has since been moved to another object.
     flushes: int = 0
     files: int = 0
     size: int = 0

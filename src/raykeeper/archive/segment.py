@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import zstandard
 
-from raykeeper.archive.keys import FORMAT, unknown_format
+from raykeeper.archive.keys import FORMAT
 from raykeeper.archive.records import MAX_FRAME, Frame, Gap, Index, Life, Piece, Span, Stream
 from raykeeper.archive.store import Store
 from raykeeper.errors import DamageError
@@ -120,6 +120,7 @@ class Segment(NamedTuple):
     contents: Index
     starts: Sequence[int]  # Where each frame begins, and where the last one ends.
     body: bytes | None  # The frames, when the read that fetched the index brought them all along.
+    size: int
 
     def stored_frame(self, store: Store, number: int) -> bytes:
         start, end = self.starts[number], self.starts[number + 1]
@@ -132,6 +133,13 @@ class Segment(NamedTuple):
             raise DamageError(f"{where} is damaged: frame {number} has the wrong size.")
         return content
 
+    def check_seam(self, store: Store) -> None:
+        """The header before the index has no checksum. Only the `zstd` tool needs it."""
+        start = self.starts[-1]
+        expected = _SKIPPABLE.pack(_SKIPPABLE_MAGIC, self.size - start - _SKIPPABLE.size)
+        if store.get(self.key, start, start + _SKIPPABLE.size) != expected:
+            raise DamageError(f"{store.location}/{self.key} is damaged: the header of its index is wrong.")
+
 
 def read_segment(store: Store, key: str, size: int) -> Segment:
     """Fetch and check a segment's index. `size` comes from the listing."""
@@ -143,7 +151,10 @@ def read_segment(store: Store, key: str, size: int) -> Segment:
         raise DamageError(f"{where} is damaged: its end is missing.")
     index_size, version, _ = _FOOTER.unpack(tail[-_FOOTER.size :])
     if version != FORMAT:
-        raise unknown_format(where, version)
+        raise DamageError(
+            f"{where} says that it is in archive format {version}, and this raykeeper knows only format "
+            f"{FORMAT}. Upgrade raykeeper. If no newer one has written here, it is damaged."
+        )
     index_end = size - _FOOTER.size
     frames_end = index_end - index_size - _SKIPPABLE.size
     if frames_end < 0 or not 0 < index_size <= MAX_INDEX:
@@ -158,7 +169,7 @@ def read_segment(store: Store, key: str, size: int) -> Segment:
         starts.append(starts[-1] + frame.stored)
     if starts[-1] != frames_end or not all(_fits(piece, index.frames) for piece in index.pieces):
         raise DamageError(f"{where} is damaged: its index does not describe its frames.")
-    return Segment(key, index, starts, tail[:frames_end] if len(tail) == size else None)
+    return Segment(key, index, starts, tail[:frames_end] if len(tail) == size else None, size)
 
 
 def _fits(piece: Piece, frames: Sequence[Frame]) -> bool:

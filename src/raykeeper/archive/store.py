@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol, TypeVar
 
+from raykeeper.errors import MissingObjectError
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_REQUESTS_IN_FLIGHT = 32
+_REQUESTS_IN_FLIGHT = 64
 
 
 class Entry(NamedTuple):
@@ -39,6 +41,18 @@ class Store(Protocol):
     def delete(self, keys: Sequence[str]) -> None:
         """Remove objects. One that is already gone is no error."""
 
+    def sweep(self, prefix: str, before: float) -> None:
+        """Remove what no listing shows: empty folders, and puts that were cut short before a time."""
+
+
+def exists(store: Store, key: str) -> bool:
+    """For small objects only."""
+    try:
+        store.get(key)
+    except MissingObjectError:
+        return False
+    return True
+
 
 def fetch_each(store: Store, fetch: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
     """Map over items, side by side where each one waits on a network."""
@@ -46,3 +60,12 @@ def fetch_each(store: Store, fetch: Callable[[_Item], _Result], items: Sequence[
         return [fetch(item) for item in items]
     with ThreadPoolExecutor(min(_REQUESTS_IN_FLIGHT, len(items))) as pool:
         return list(pool.map(fetch, items))
+
+
+def fetch_both(store: Store, one: Callable[[], _Item], other: Callable[[], _Result]) -> tuple[_Item, _Result]:
+    if not store.is_remote:
+        return one(), other()
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(one)
+        second = other()
+        return first.result(), second

@@ -1,4 +1,4 @@
-"""One life of one writer: the only code that adds to, or deletes from, its prefix."""
+"""One life of one writer: the only code that adds to its prefix."""
 
 from __future__ import annotations
 
@@ -65,12 +65,14 @@ class Writer:
         if sources:
             try:
                 merged = self._store_merged(sources)
-            except (DamageError, MissingObjectError):
+            except (DamageError, MissingObjectError) as error:
                 # Leave them for readers to report, and go on merging what comes after.
                 with self._lock:
                     del self._segments[: self._segments.index(sources[-1]) + 1]
                 self._merging = []
-                raise
+                if isinstance(error, DamageError):
+                    raise
+                return  # A compactor took them while we were silent.
             with self._lock:
                 start = self._segments.index(sources[0])
                 self._segments[start : start + len(sources)] = [merged]

@@ -37,3 +37,6 @@ class MemoryStore:
     def delete(self, keys: Sequence[str]) -> None:
         for key in keys:
             self._objects.pop(key, None)
+
+    def sweep(self, prefix: str, before: float) -> None:
+        """Nothing here is hidden from a listing."""

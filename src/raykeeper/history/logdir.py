@@ -23,8 +23,7 @@ class LogDirectory:
     def __init__(self, store: Store, key: RunKey, place: Place) -> None:
         self.place = place
         self.key = key
-        promised = {one.summary.life.writer: one.summary.flushes for one in place.heard}
-        self.reader = Reader(store, key, place.sites, promised)
+        self.reader = Reader(store, key, place.sites, place.promised)
         self._index()
 
     def refresh(self, place: Place) -> None:

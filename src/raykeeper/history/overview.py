@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from raykeeper.archive.catalog import Heard
+from raykeeper.archive.catalog import BEATS_TO_SILENCE, Heard
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.records import IMPORTED, STOPPED, Summary
 from raykeeper.history.endings import RUN_ENDED, Ending, ending_of, settle_jobs
@@ -14,7 +15,6 @@ from raykeeper.history.model import Node, Run, State
 from raykeeper.raycompat.state import Row
 
 CUT_OFF = "CUT_OFF"
-_BEATS_TO_SILENCE = 3
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,14 @@ class Place:
 
     heard: tuple[Heard, ...]
 
-    @property
+    @cached_property
     def sites(self) -> frozenset[str]:
         return frozenset(one.summary.life.site for one in self.heard)
+
+    @property
+    def promised(self) -> dict[str, int]:
+        """The flushes that each writer says it has stored."""
+        return {one.summary.life.writer: one.summary.flushes for one in self.heard}
 
     @property
     def newest(self) -> Summary:
@@ -48,7 +53,7 @@ class Place:
     def has_head(self) -> bool:
         return any(node.get("role") == "head" for node in self.node_records)
 
-    @property
+    @cached_property
     def started(self) -> float:
         return min(min(s.first_write or s.life.started, s.life.started) for s, _ in self.heard)
 
@@ -77,7 +82,7 @@ class Place:
         beating = [
             one
             for one in self.heard
-            if not one.summary.life.seal and now - one.at <= _BEATS_TO_SILENCE * one.summary.life.beat
+            if not one.summary.life.seal and now - one.at <= BEATS_TO_SILENCE * one.summary.life.beat
         ]
         if seal is None:
             return "live" if beating else "silent"

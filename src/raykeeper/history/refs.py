@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from raykeeper.archive.catalog import ID_PREFIX
@@ -14,10 +16,12 @@ from raykeeper.history.overview import Place
 from raykeeper.history.pods import pod_records
 from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Kind, Selection
+from raykeeper.history.waves import newest_first
 
 LAST = "last"
 SHORTEST_PREFIX = 4
 _ID_KINDS: tuple[Kind, ...] = ("node", "worker", "job", "submission")
+_STATE_KINDS = ("actor", "task", "lease")
 _PROCESS = re.compile(r"\[?([0-9A-Za-z.:_-]+?)\]?:(\d{1,10})")
 _HEX = re.compile(r"[0-9a-f]{4,80}")
 _MOST_SHOWN = 12
@@ -35,17 +39,13 @@ def runs_named(ref: str, keys: Iterable[RunKey]) -> list[RunKey]:
     return [key for key in keys if ref in (key.cluster, key.run, f"{key.cluster}/{key.run}")]
 
 
-def resolve(ref: str, views: Sequence[RunView], location: str) -> Selection:
-    """Find anything but a name that `runs_named` knows. `views` come newest first."""
+def resolve(ref: str, waves: Iterable[Sequence[RunView]], location: str) -> Selection:
+    """Find anything but a name that `runs_named` knows. Of each wave, only runs that may matter are kept."""
     if ref.startswith("slurm:"):
-        hits = _slurm_job(ref.removeprefix("slurm:"), views)
+        job = ref.removeprefix("slurm:")
+        hits = _last_attempt([view for views in waves for view in views if _ran_in(job, view)])
     else:
-        hits = [*_ids(ref, views), *_run_prefixes(ref, views)]
-        if not any(hit.exact for hit in hits):
-            hits += [*_processes(ref, views), *_machines(ref, views)]
-        hits = hits or list(_names_from_imports(ref, views))
-        hits = hits or _state_ids(ref, views) or _ids_not_yet_summarised(ref, views)
-        hits = hits or _pods_without_logs(ref.removeprefix("pod/"), views)
+        hits = _search(ref, waves)
     if not hits:
         raise RefError(
             f"Nothing in {location} matches {ref!r}. A REF is `last`, a cluster or run, a node, worker, job, "
@@ -53,7 +53,53 @@ def resolve(ref: str, views: Sequence[RunView], location: str) -> Selection:
             "a pod's name, or IP:PID. "
             "`raykeeper ls` lists the runs, and --in RUN searches one of them in full."
         )
+    hits.sort(key=lambda hit: hit.selection.view.places[0].started, reverse=True)
     return only(ref, [hit.selection for hit in hits if hit.exact] or [hit.selection for hit in hits])
+
+
+def _search(ref: str, waves: Iterable[Sequence[RunView]]) -> list[_Hit]:
+    by_id: list[_Hit] = []
+    by_machine: list[_Hit] = []
+    by_name: list[_Hit] = []
+    reserve: list[RunView] = []
+    for views in waves:
+        by_id += [*_ids(ref, views), *_run_prefixes(ref, views)]
+        if not any(hit.exact for hit in by_id):
+            by_machine += [*_processes(ref, views), *_machines(ref, views)]
+            by_name += _names_from_imports(ref, views)
+            reserve = _worth_opening(ref, newest_first([*reserve, *views]))
+        elif _is_unique(ref):
+            break
+    return (
+        [hit for hit in by_id if hit.exact]
+        or by_id + by_machine
+        or by_name
+        or _state_ids(ref, reserve)
+        or _ids_not_yet_summarised(ref, reserve)
+        or _pods_without_logs(ref.removeprefix("pod/"), reserve)
+    )
+
+
+def _is_unique(ref: str) -> bool:
+    """A whole node or worker id is random. A driver's is its job id and filler, and repeats across runs."""
+    return re.fullmatch("[0-9a-f]{56}", ref.lower()) is not None and "f" * 16 not in ref.lower()
+
+
+def _worth_opening(ref: str, views: Sequence[RunView]) -> list[RunView]:
+    """The newest few runs of each sort that is searched when no summary names a REF."""
+    sorts: list[Callable[[Place], bool]] = [
+        _may_be_behind,
+        lambda place: not place.newest.life.seal,
+        _is_head_in_a_pod,
+    ]
+    if _HEX.fullmatch(start := ref.lower()):
+        sorts += [partial(Place.may_hold, kind=kind, start=start) for kind in _STATE_KINDS]
+    kept = {
+        view.key
+        for is_of_sort in sorts
+        for view in islice((view for view in views if any(map(is_of_sort, view.places))), _MOST_RUNS_OPENED)
+    }
+    return [view for view in views if view.key in kept]
 
 
 def only(ref: str, candidates: Sequence[Selection]) -> Selection:
@@ -84,10 +130,11 @@ def _ids(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
     for view in views:
         for kind in _ID_KINDS:
             wanted = _spelling(ref, kind)
+            start = wanted[:ID_PREFIX]
             cut: list[Place] = []
             for place in view.places:
                 for value in place.ids(kind):
-                    if not _matches(wanted[:ID_PREFIX], value):
+                    if not value.startswith(start) or not _matches(start, value):
                         continue
                     if len(value) < ID_PREFIX:
                         yield _Hit(Selection(kind, value, view), value == wanted)
@@ -111,7 +158,7 @@ def _state_ids(ref: str, views: Sequence[RunView]) -> list[_Hit]:
         return []
     for sure in (True, False):
         hits: list[_Hit] = []
-        for kind in ("actor", "task", "lease"):
+        for kind in _STATE_KINDS:
             if sure:
                 likely = [v for v in views if any(place.may_hold(kind, wanted) for place in v.places)]
             else:
@@ -187,9 +234,13 @@ def _machines(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
             yield _Hit(Selection("node", node.id, view), True)
 
 
+def _is_head_in_a_pod(place: Place) -> bool:
+    return place.has_head and "pod" in place.facts
+
+
 def _pods_without_logs(name: str, views: Sequence[RunView]) -> list[_Hit]:
     """Those that only a head's collector saw. No summary lists them."""
-    heads = [(view, [p for p in view.places if p.has_head and "pod" in p.facts]) for view in views]
+    heads = [(view, [p for p in view.places if _is_head_in_a_pod(p)]) for view in views]
     for view, places in [pair for pair in heads if pair[1]][:_MOST_RUNS_OPENED]:
         if any(pod.name == name for pod in pod_records(view.open(places)).pods):
             return [_Hit(Selection("pod", name, view), True)]
@@ -206,16 +257,20 @@ def _names_from_imports(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
                 yield _Hit(Selection("run", view.key.run, view), True)
 
 
-def _slurm_job(job: str, views: Sequence[RunView]) -> list[_Hit]:
-    def names(place: Place) -> tuple[str | None, str]:
-        facts = place.facts
-        return facts.get("slurm_job"), f"{facts.get('slurm_array_job')}_{facts.get('slurm_array_task')}"
+def _ran_in(slurm_job: str, view: RunView) -> bool:
+    return any(
+        slurm_job
+        in (facts.get("slurm_job"), f"{facts.get('slurm_array_job')}_{facts.get('slurm_array_task')}")
+        for facts in (place.facts for place in view.places)
+    )
+
+
+def _last_attempt(views: Sequence[RunView]) -> list[_Hit]:
+    """A Slurm job that is requeued keeps its id."""
 
     def attempt(view: RunView) -> tuple[int, str]:
         counts = (place.facts.get("slurm_restart", "") for place in view.places)
         return max(((len(count), count) for count in counts), default=(0, ""))
 
-    found = [view for view in views if any(job in names(place) for place in view.places)]
-    # Of a job that was requeued, its last attempt.
-    last = max(map(attempt, found), default=None)
-    return [_Hit(Selection("run", view.key.run, view), True) for view in found if attempt(view) == last]
+    last = max(map(attempt, views), default=None)
+    return [_Hit(Selection("run", view.key.run, view), True) for view in views if attempt(view) == last]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from raykeeper.archive.catalog import ID_PREFIX, list_runs, read_summaries
+from raykeeper.archive.catalog import ID_PREFIX, RunCatalog, list_runs
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.store import Entry, Store, fetch_each
 from raykeeper.history.logdir import LogDirectory
@@ -19,9 +19,16 @@ FEW_PLACES = 16
 
 
 class RunView:
-    def __init__(self, store: Store, key: RunKey, listed: Sequence[Entry] | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        key: RunKey,
+        listed: Sequence[Entry] | None = None,
+        catalog: RunCatalog | None = None,
+    ) -> None:
         self.key = key
-        self.places = group_places(read_summaries(store, key, listed))
+        self.catalog = catalog or RunCatalog(store, key)
+        self.places = group_places(self.catalog.read(listed))
         self.revision = 0  # Counts refreshes.
         self._store = store
         self._states: dict[tuple[str, str] | None, RunState] = {}
@@ -75,6 +82,6 @@ class RunView:
     def refresh(self, *, summaries: bool = True) -> None:
         self.revision += 1
         if summaries:
-            self.places = group_places(read_summaries(self._store, self.key)) or self.places
+            self.places = group_places(self.catalog.read()) or self.places
         opened = [place for place in self.places if place.sites in self._opened]
         fetch_each(self._store, lambda place: self._opened[place.sites].refresh(place), opened)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 
 from aiohttp import web
 
-from raykeeper.archive.catalog import is_pruned, read_summaries
+from raykeeper.archive.catalog import is_pruned
 from raykeeper.archive.keys import RunKey, is_valid_name
 from raykeeper.archive.location import open_store
 from raykeeper.errors import RefError, StoreError
@@ -150,7 +150,9 @@ class Library:
                 raise self._no_such_run(key)
             opened.selection = Selection("run", key.run, view)
         # A refresh makes the run work its tables out again, so spare one that has stopped.
-        elif opened.live or group_places(read_summaries(self._store, key)) != opened.selection.view.places:
+        elif (
+            opened.live or group_places(opened.selection.view.catalog.read()) != opened.selection.view.places
+        ):
             opened.selection.view.refresh()
         opened.live = opened.selection.state == "live"
         opened.stale_at = time.monotonic() + (_FRESH_LIVE if opened.live else _FRESH_ENDED)
