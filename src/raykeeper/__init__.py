@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from raykeeper.history.following import follow
     from raykeeper.history.logfile import LogFile
     from raykeeper.history.model import Gap, Node, Run
+    from raykeeper.history.search.query import Hit, Query, Tally
+    from raykeeper.history.search.searching import Search, search
     from raykeeper.history.selection import Selection
     from raykeeper.history.state import Page, RunState, TaskLog
     from raykeeper.launch.private import PrivateCluster, private_cluster
@@ -26,17 +28,21 @@ __all__ = [
     "Exported",
     "Finding",
     "Gap",
+    "Hit",
     "LogFile",
     "Node",
     "Page",
     "PrivateCluster",
+    "Query",
     "Quote",
     "RaykeeperError",
     "RefError",
     "Run",
     "RunState",
+    "Search",
     "Selection",
     "StoreError",
+    "Tally",
     "TaskLog",
     "Verdict",
     "__version__",
@@ -44,6 +50,7 @@ __all__ = [
     "follow",
     "open_archive",
     "private_cluster",
+    "search",
     "why",
     "why_text",
 ]
@@ -58,6 +65,8 @@ _MODULES = {
     "history.following": ("follow",),
     "history.logfile": ("LogFile",),
     "history.model": ("Gap", "Node", "Run"),
+    "history.search.query": ("Hit", "Query", "Tally"),
+    "history.search.searching": ("Search", "search"),
     "history.selection": ("Selection",),
     "history.state": ("Page", "RunState", "TaskLog"),
     "launch.private": ("PrivateCluster", "private_cluster"),

@@ -90,7 +90,7 @@ class Selection:
             logs = [log for log in logs if log.node in (self.id, None)]
         elif self.kind not in ("run", "pod"):
             logs = self._own(logs)
-        return logs if pattern is None else [hit for log in logs if (hit := _matching(log, pattern))]
+        return logs if pattern is None else [hit for log in logs if (hit := matching_part(log, pattern))]
 
     def output(self, pattern: str | None = None) -> list[LogFile]:
         """What `raykeeper logs` prints: with no pattern, the logs that a person means by its output."""
@@ -205,7 +205,7 @@ class Selection:
         ]
 
 
-def _matching(log: LogFile, pattern: str) -> LogFile | None:
+def matching_part(log: LogFile, pattern: str) -> LogFile | None:
     """A log's own name takes all of its generations. The name of a rotated file takes that one."""
 
     def matches(path: str) -> bool:

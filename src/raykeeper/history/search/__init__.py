@@ -1,0 +1,1 @@
+"""Searching logs with grep's patterns. `searching.search` is the way in."""

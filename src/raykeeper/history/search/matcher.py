@@ -1,0 +1,107 @@
+"""Which lines a query's pattern matches, and where in them. No I/O."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import re2
+
+from raykeeper.errors import UsageError
+from raykeeper.history.search.probes import choose_probes, compiled
+from raykeeper.history.search.query import Query
+from raykeeper.history.search.syntax import NOT_WORD, needs_backtracking, translate
+
+Span = tuple[int, int]
+
+_SAMPLE_PART, _SAMPLE_PARTS = 4 << 10, 8
+_FRAMES_PER_SAMPLE = 16
+_WORTH_PROBING = 2 << 10
+_WORD_BYTE = re.compile(rb"\w")
+
+
+@functools.lru_cache(maxsize=8)
+def matcher_for(query: Query) -> Matcher:
+    return Matcher(query)
+
+
+class Matcher:
+    """Threads may share one."""
+
+    def __init__(self, query: Query) -> None:
+        translation = translate(query)
+        self._needs = translation.needs
+        self._fold = query.ignore_case
+        self._words = query.whole_word and not query.whole_line
+        self._probes: list[Any] = []
+        self._frames = itertools.count()
+        regex, exact = translation.regex, translation.exact
+        whole = regex
+        if query.whole_line:
+            whole, regex, exact = f"^{regex}$", f"^{regex}$", f"^{exact}$"
+        elif query.whole_word:
+            whole, regex = f"(?:^|{NOT_WORD}){regex}(?:{NOT_WORD}|$)", rf"{regex}\W"
+            exact = rf"(?<!\w){exact}(?!\w)"
+        try:
+            self._in_line, self._parts = compiled(whole), compiled(regex)
+            flags = re.MULTILINE | (re.IGNORECASE if self._fold else 0)
+            self._exact = re.compile(exact.encode(), flags) if needs_backtracking(translation) else None
+        except (re2.error, re.error, RecursionError):
+            raise UsageError("The pattern is too large. Use smaller repeats, or search in parts.") from None
+
+    def adapt_to(self, frame: bytes) -> None:
+        """Now and then, learn which part of the pattern is rarest. This changes speed, never results."""
+        if len(frame) > _WORTH_PROBING and next(self._frames) % _FRAMES_PER_SAMPLE == 0:
+            step = max(_SAMPLE_PART, len(frame) // _SAMPLE_PARTS)
+            sample = b"".join(frame[at : at + _SAMPLE_PART] for at in range(0, len(frame), step))
+            self._probes = choose_probes(self._needs, sample, fold=self._fold)
+
+    def lines(self, data: bytes, start: int, end: int) -> Iterator[Span]:
+        """The matching lines, with their newlines, among the whole lines from `start` to `end`."""
+        found = self._probed(data, start, end)
+        if (exact := self._exact) is None:
+            return found
+        return (line for line in found if exact.search(data, line[0], line[1] - 1))
+
+    def spans(self, line: bytes) -> Iterator[Span]:
+        """The parts of a line that `grep -o` prints: leftmost, longest and not empty."""
+        if self._exact:
+            yield from (match.span() for match in self._exact.finditer(line) if match[0])
+            return
+        # A word's match takes in the byte after it, so there must be one.
+        text, at = line + b"\n" if self._words else line, 0
+        while at < len(line) and (match := self._parts.search(text, at)):
+            start, end = match.start(), match.end() - self._words
+            if start == end or (self._words and start and _WORD_BYTE.match(text, start - 1)):
+                at = start + 1
+            else:
+                yield start, end
+                at = end
+
+    def _probed(self, data: bytes, start: int, end: int) -> Iterator[Span]:
+        probes = self._probes if end - start > _WORTH_PROBING else []
+        upcoming = [-1] * len(probes)
+        at, candidates = start, 0
+        # The sample may have misled. Where candidates come thick, the whole pattern is cheaper.
+        while probes and candidates < 64 + (at - start) // _WORTH_PROBING:
+            for number, probe in enumerate(probes):
+                if upcoming[number] < at:
+                    match = probe.search(data, at, end)
+                    upcoming[number] = match.start() if match else end
+            if (nearest := min(upcoming)) >= end:
+                return
+            first, at = data.rfind(b"\n", at, nearest) + 1 or at, data.index(b"\n", nearest) + 1
+            candidates += 1
+            if self._in_line.search(data, first, at - 1):
+                yield first, at
+        yield from self._every(data, at, end)
+
+    def _every(self, data: bytes, at: int, end: int) -> Iterator[Span]:
+        search = self._in_line.search
+        while at < end and (match := search(data, at, end - 1)):
+            position = match.start()
+            first, at = data.rfind(b"\n", at, position) + 1 or at, data.index(b"\n", position) + 1
+            yield first, at

@@ -1,0 +1,94 @@
+"""The logs that a search covers, a few directories at a time, so that a large run is never open at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from raykeeper.archive.catalog import list_runs
+from raykeeper.archive.store import Store, fetch_each
+from raykeeper.history.logdir import LogDirectory
+from raykeeper.history.logfile import LogFile
+from raykeeper.history.model import Gap
+from raykeeper.history.overview import Place
+from raykeeper.history.runview import RunView
+from raykeeper.history.search.query import Query
+from raykeeper.history.selection import Selection, matching_part
+from raykeeper.raycompat.layout import logical_name
+
+_OPENED_TOGETHER_IN_A_BUCKET = 32
+
+
+class Share(NamedTuple):
+    """One directory's part of a search. A file is a log, and the number of one of its generations."""
+
+    files: list[tuple[LogFile, int]]
+    gaps: list[Gap]
+    damage: list[str]
+
+
+def shares(store: Store, selection: Selection | None, query: Query) -> Iterator[Share]:
+    """Of what a REF stands for, or of every run, newest first."""
+    if selection is not None and selection.kind != "run":
+        logs = selection.files()
+        for directory in selection.directories():
+            own = [log for log in logs if log.reader is directory.reader]
+            if _is_wanted(directory.place, query):
+                yield _share(directory, own, query, narrowed=selection.kind not in ("node", "pod"))
+        return
+    together = _OPENED_TOGETHER_IN_A_BUCKET if store.is_remote else 1
+    for view in _views(store) if selection is None else [selection.view]:
+        places = [place for place in view.places if _is_wanted(place, query)]
+        for first in range(0, len(places), together):
+            for directory in _open(store, view, places[first : first + together]):
+                yield _share(directory, directory.logs, query, narrowed=False)
+
+
+def _views(store: Store) -> Iterator[RunView]:
+    for key in sorted(list_runs(store), key=lambda key: (key.run, key.cluster), reverse=True):
+        yield RunView(store, key)
+
+
+def _open(store: Store, view: RunView, places: Sequence[Place]) -> list[LogDirectory]:
+    return fetch_each(store, lambda place: LogDirectory(store, view.key, place), places)
+
+
+def _is_wanted(place: Place, query: Query) -> bool:
+    summaries = [one.summary for one in place.heard]
+    if query.since is not None and all(s.life.seal and 0 < s.last_write < query.since for s in summaries):
+        return False
+    return not query.nodes or bool(_nodes_named(place, query.nodes))
+
+
+def _nodes_named(place: Place, names: Sequence[str]) -> set[str | None]:
+    """None stands for the files that are no single node's."""
+    whole = any(place.facts.get(fact) in names for fact in ("host", "pod"))
+    found: set[str | None] = {
+        node["id"]
+        for node in place.node_records
+        if whole
+        or node["id"].startswith(tuple(names))
+        or node.get("host") in names
+        or node.get("ip") in names
+    }
+    return found | {None} if found or whole else set()
+
+
+def _share(directory: LogDirectory, logs: Sequence[LogFile], query: Query, *, narrowed: bool) -> Share:
+    if query.nodes:
+        nodes = _nodes_named(directory.place, query.nodes)
+        logs = [log for log in logs if log.node in nodes]
+    files = [(log, number) for log in logs for number in _generations_matching(log, query.files)]
+    gaps = directory.gaps()
+    if narrowed or query.files:
+        names = {log.name for log, _ in files}
+        gaps = [gap for gap in gaps if (logical_name(gap.file)[0] in names if gap.file else names)]
+    return Share(files, gaps, directory.reader.damage)
+
+
+def _generations_matching(log: LogFile, globs: Sequence[str]) -> Sequence[int]:
+    if not globs:
+        return range(len(log.generations))
+    parts = [part for glob in globs if (part := matching_part(log, glob))]
+    wanted = {id(generation) for part in parts for generation in part.generations}
+    return [number for number, generation in enumerate(log.generations) if id(generation) in wanted]

@@ -1,0 +1,85 @@
+"""Joins the scans of one file: the lines that cross their ends, line numbers, context and limits."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+
+from raykeeper.history.logfile import LogFile
+from raykeeper.history.search.matcher import Span, matcher_for
+from raykeeper.history.search.query import Hit, Query
+from raykeeper.history.search.scanning import Scan
+
+
+class Stitcher:
+    def __init__(self, query: Query, log: LogFile, path: str, window: Span, *, counting: bool) -> None:
+        self.selected = 0
+        self._query, self._log, self._path, self._window = query, log, path, window
+        self._counting = counting
+        self._limit = sys.maxsize if query.max_count is None else query.max_count
+        self._unfinished: list[bytes] = []
+        self._unfinished_at = 0
+        self._line = 1
+        self._before: deque[Hit] = deque(maxlen=min(query.before, sys.maxsize))
+        self._owed = 0  # Lines of context still due after the last selected one.
+        self._next_offset = 0
+
+    @property
+    def is_done(self) -> bool:
+        return self.selected >= self._limit and not self._owed
+
+    def feed(self, scan: Scan, start: int, end: int) -> Iterator[Hit]:
+        """Take the scan of the bytes from `start` to `end`, which follow those before."""
+        if not self._unfinished:
+            self._unfinished_at = start
+        if scan.head:
+            self._unfinished.append(scan.head)
+            yield from self._finish_line()
+            self.selected = min(self._limit, self.selected + scan.selected)
+            for offset, preceding, lines, selected in scan.blocks:
+                yield from self._take(offset, self._line + preceding, lines, selected=selected)
+            self._line += scan.lines
+            self._unfinished_at = end - len(scan.tail)
+        if scan.tail:
+            self._unfinished.append(scan.tail)
+
+    def interrupt(self) -> Iterator[Hit]:
+        """The file ends here, or a hole begins."""
+        if self._unfinished:
+            self._unfinished.append(b"\n")
+            yield from self._finish_line()
+
+    def _finish_line(self) -> Iterator[Hit]:
+        line, offset = b"".join(self._unfinished), self._unfinished_at
+        self._unfinished = []
+        in_window = offset < self._window[1] and offset + len(line) > self._window[0]
+        selected = in_window and any(matcher_for(self._query).lines(line, 0, len(line))) != self._query.invert
+        if self._counting:
+            self.selected = min(self._limit, self.selected + selected)
+        else:
+            yield from self._take(offset, self._line, line, selected=selected)
+        self._line += 1
+
+    def _take(self, offset: int, first: int, lines: bytes, *, selected: bool) -> Iterator[Hit]:
+        if offset != self._next_offset:
+            self._before.clear()
+            self._owed = 0
+        self._next_offset = offset + len(lines)
+        log, path, numbered = self._log, self._path, self._query.numbered
+        for number, text in enumerate(lines.split(b"\n")[:-1], first):
+            line = number if numbered else None
+            if selected and self.selected < self._limit:
+                while self._before:
+                    yield self._before.popleft()
+                self.selected += 1
+                self._owed = self._query.after
+                yield Hit(log, path, line, offset, text, False)
+            elif self._owed:
+                self._owed -= 1
+                yield Hit(log, path, line, offset, text, True)
+            elif self.selected >= self._limit:
+                return
+            else:
+                self._before.append(Hit(log, path, line, offset, text, True))
+            offset += len(text) + 1
