@@ -13,6 +13,7 @@ from raykeeper.history.model import Gap
 from raykeeper.history.overview import Place
 from raykeeper.history.runview import RunView
 from raykeeper.history.search.query import Query
+from raykeeper.history.search.timing import run_not_begun_before
 from raykeeper.history.selection import Selection, matching_part
 from raykeeper.raycompat.layout import logical_name
 
@@ -25,6 +26,7 @@ class Share(NamedTuple):
     files: list[tuple[LogFile, int]]
     gaps: list[Gap]
     damage: list[str]
+    unopened: int = 0  # Directories that were left shut, since they are of another time.
 
 
 def shares(store: Store, selection: Selection | None, query: Query) -> Iterator[Share]:
@@ -38,7 +40,9 @@ def shares(store: Store, selection: Selection | None, query: Query) -> Iterator[
         return
     together = _OPENED_TOGETHER_IN_A_BUCKET if store.is_remote else 1
     for view in _views(store) if selection is None else [selection.view]:
-        places = [place for place in view.places if _is_wanted(place, query)]
+        wanted = [place for place in view.places if _is_wanted(place, query)]
+        places = [place for place in wanted if not _is_outside_its_time(view.key.run, place, query)]
+        yield Share([], [], [], unopened=len(wanted) - len(places))
         for first in range(0, len(places), together):
             for directory in _open(store, view, places[first : first + together]):
                 yield _share(directory, directory.logs, query, narrowed=False)
@@ -54,10 +58,15 @@ def _open(store: Store, view: RunView, places: Sequence[Place]) -> list[LogDirec
 
 
 def _is_wanted(place: Place, query: Query) -> bool:
-    summaries = [one.summary for one in place.heard]
-    if query.since is not None and all(s.life.seal and 0 < s.last_write < query.since for s in summaries):
-        return False
     return not query.nodes or bool(_nodes_named(place, query.nodes))
+
+
+def _is_outside_its_time(run: str, place: Place, query: Query) -> bool:
+    """An unsealed writer's summary may be behind its segments."""
+    summaries = [one.summary for one in place.heard]
+    if query.until is not None and query.until < min(run_not_begun_before(run), place.started):
+        return True
+    return query.since is not None and all(s.life.seal and 0 < s.last_write < query.since for s in summaries)
 
 
 def _nodes_named(place: Place, names: Sequence[str]) -> set[str | None]:

@@ -39,14 +39,16 @@ def search(
 class Search:
     """Iterate for hits: file by file, each in order. All that is intact comes before any `DamageError`.
 
-    `gaps`, `damage` and `files` (how many the query chose, at any time) fill as it goes.
+    `gaps`, `damage`, `selected` (a count of lines) and `found_files` fill as it goes.
+    `found_files` stays false if the REF, `files` and `nodes` left nothing to search at any time.
     """
 
     def __init__(self, archive: Archive, query: Query, selection: Selection | None, fan_out: FanOut) -> None:
         self.query = query
         self.gaps: list[Gap] = []
         self.damage: list[str] = []
-        self.files = 0
+        self.selected = 0
+        self.found_files = False
         self._store, self._selection, self._fan_out = archive.store, selection, fan_out
 
     def __iter__(self) -> Generator[Hit, None, None]:
@@ -69,11 +71,12 @@ class Search:
     def _files(
         self, query: Query, *, counting: bool
     ) -> Generator[tuple[Target, Stitcher, Iterator[Hit]], None, None]:
-        self.gaps, self.damage, self.files = [], [], 0
+        self.gaps, self.damage, self.selected = [], [], 0
         with contextlib.closing(_Pipeline(self._fan_out, query, self._targets(query), counting)) as pipeline:
             for target in pipeline.targets():
                 stitcher = Stitcher(query, target.log, target.path, target.window, counting=counting)
                 yield target, stitcher, self._hits(target, stitcher, pipeline)
+                self.selected += stitcher.selected
         if self.damage:
             raise DamageError("\n".join(dict.fromkeys(self.damage)))
 
@@ -81,7 +84,7 @@ class Search:
         for share in shares(self._store, self._selection, query):
             self.gaps += share.gaps
             self.damage += share.damage
-            self.files += len(share.files)
+            self.found_files |= bool(share.files or share.unopened)
             yield [target for log, number in share.files if (target := plan_file(log, number, query))]
 
     def _hits(self, target: Target, stitcher: Stitcher, pipeline: _Pipeline) -> Iterator[Hit]:

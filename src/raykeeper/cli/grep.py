@@ -1,0 +1,186 @@
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from raykeeper.cli.hits import JsonReport, Style, TextReport
+from raykeeper.cli.moments import moment
+from raykeeper.cli.options import archive_option, json_option, within_option
+from raykeeper.cli.ray_address import fan_out_to, ray_address_option
+from raykeeper.cli.reports import fail_on_damage, note_gaps
+from raykeeper.cli.terminal import say
+from raykeeper.errors import DamageError, RaykeeperError
+
+if TYPE_CHECKING:
+    from raykeeper.history.search.query import Query, Tally
+    from raykeeper.history.search.searching import Search
+
+_NOTHING_FOUND, _TROUBLE = 1, 2
+_LINES = click.IntRange(0, 2**31)
+
+
+class _BareColour(click.Command):
+    """grep's --color takes a value only after `=`. click would take the pattern for one."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        for number, word in enumerate(args[: args.index("--")] if "--" in args else args):
+            has_value = args[number + 1 : number + 2] in (["auto"], ["always"], ["never"])
+            if word in ("--color", "--colour") and not has_value and args[number - 1 : number] != ["-e"]:
+                args[number] = "--color=auto"
+        return super().parse_args(ctx, args)
+
+
+@click.command("grep", cls=_BareColour, short_help="Search a run's logs, or every run's.")
+@click.argument("words", metavar="PATTERN [REF]", nargs=-1)
+@click.option("-e", "--regexp", "patterns", metavar="PATTERN", multiple=True, help="A pattern. Repeatable.")
+@click.option("-E", "--extended-regexp", "extended", is_flag=True, help="( ) | { } + and ? are operators.")
+@click.option("-F", "--fixed-strings", "fixed", is_flag=True, help="Patterns are plain text.")
+@click.option("-i", "--ignore-case", is_flag=True, help="Ignore case.")
+@click.option("-w", "--word-regexp", "whole_word", is_flag=True, help="Match whole words.")
+@click.option("-x", "--line-regexp", "whole_line", is_flag=True, help="Match whole lines.")
+@click.option("-v", "--invert-match", "invert", is_flag=True, help="Select the lines that do not match.")
+@click.option("-m", "--max-count", metavar="N", type=_LINES, help="Stop after N lines of each file.")
+@click.option("-A", "--after-context", "after", metavar="N", type=_LINES, help="Also print N lines after.")
+@click.option("-B", "--before-context", "before", metavar="N", type=_LINES, help="Also print N lines before.")
+@click.option("-C", "--context", metavar="N", type=_LINES, help="Both.")
+@click.option("-c", "--count", is_flag=True, help="Print each file's count of selected lines.")
+@click.option("-l", "--files-with-matches", "having", is_flag=True, help="Name the files that have any.")
+@click.option("-L", "--files-without-match", "lacking", is_flag=True, help="Name the files that have none.")
+@click.option("-o", "--only-matching", is_flag=True, help="Print only the parts that match.")
+@click.option("-q", "--quiet", is_flag=True, help="Print nothing, and stop at the first match.")
+@click.option("-n", "--line-number", "numbered", is_flag=True, help="Print line numbers.")
+@click.option("-b", "--byte-offset", "offsets", is_flag=True, help="Print byte offsets.")
+@click.option("-H/-h", "--with-filename/--no-filename", "names", default=True, help="Name files, or do not.")
+@click.option("-a", "-r", "--text", is_flag=True, hidden=True, expose_value=False)  # Always so.
+@click.option("--color", "--colour", type=click.Choice(["auto", "always", "never"]), default="auto")
+@click.option("--file", "files", metavar="GLOB", multiple=True, help="Only these files. Repeatable.")
+@click.option(
+    "--node", "nodes", metavar="NODE", multiple=True, help="Only this id, host, IP or pod. Repeatable."
+)
+@click.option(
+    "--since", metavar="TIME", callback=moment, help="Skip what was written before 2h, 03:10, a date."
+)
+@click.option("--until", metavar="TIME", callback=moment, help="Skip what was written after it.")
+@click.option("--all", "everywhere", is_flag=True, help="Search every run in the archive.")
+@within_option
+@ray_address_option
+@archive_option
+@json_option
+def command(words: tuple[str, ...], patterns: tuple[str, ...], **options: Any) -> None:
+    """Search every file of REF, which is `last` by default, as grep would search its export.
+
+    REF is a cluster, a run, or a node, job, worker, actor or task in one. Hits are named NODE/FILE.
+    The exit status is 0 if a line was selected, 1 if none was, and 2 on trouble.
+
+    \b
+    Examples:
+      raykeeper grep -i -A 20 traceback
+      raykeeper grep -E 'OOM|SIGKILL' training --file 'raylet.*' --since 2h
+      raykeeper grep -lF 'CUDA out of memory' --all
+    """
+    patterns, refs = (patterns, words) if patterns else (words[:1], words[1:])
+    if not patterns or len(refs) > 1:
+        raise click.UsageError("Give one PATTERN and at most one REF. Quote a pattern that has spaces.")
+    if options["everywhere"] and (refs or options["within"]):
+        raise click.UsageError("--all searches every run, so it takes no REF and no --in.")
+    if options["extended"] and options["fixed"]:
+        raise click.UsageError("-E and -F contradict each other. Give one.")
+    try:
+        found = _search(_query(patterns, options), refs[0] if refs else "last", options)
+    except BrokenPipeError:
+        raise
+    except (RaykeeperError, OSError) as error:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        say(str(error))
+        sys.exit(_TROUBLE)
+    if not found:
+        sys.exit(_NOTHING_FOUND)
+
+
+def _query(patterns: tuple[str, ...], options: dict[str, Any]) -> Query:
+    from raykeeper.history.search.query import Query
+
+    same = ("ignore_case", "whole_word", "whole_line", "invert", "files", "nodes", "since", "until")
+    around: dict[str, Any] = {
+        side: (options["context"] or 0) if options[side] is None else options[side]
+        for side in ("before", "after")
+    }
+    one_is_enough = options["quiet"] or options["having"] or options["lacking"]
+    return Query(
+        "\n".join(patterns),
+        syntax="fixed" if options["fixed"] else "extended" if options["extended"] else "basic",
+        max_count=1 if one_is_enough and options["max_count"] != 0 else options["max_count"],
+        numbered=options["numbered"] or options["as_json"],
+        **around,
+        **{name: options[name] for name in same},
+    )
+
+
+def _search(query: Query, ref: str, options: dict[str, Any]) -> bool:
+    from raykeeper.history.archive import open_archive
+    from raykeeper.history.search.matcher import matcher_for
+    from raykeeper.history.search.searching import search
+
+    matcher_for(query)  # A bad pattern is refused before anything slow.
+    archive = open_archive(options["archive"])
+    selection = None if options["everywhere"] else archive.find(ref, options["within"])
+    with fan_out_to(archive.store, options["ray_address"]) as fan_out:
+        results = search(archive, query, selection, fan_out=fan_out)
+        found = False
+        try:
+            found = (
+                any(tally.lines for tally in results.counts())
+                if options["quiet"]
+                else _print(results, options)
+            )
+        except DamageError as error:
+            results.damage.append(str(error))
+    sys.stdout.flush()
+    if found and options["quiet"]:
+        return True
+    note_gaps(results.gaps)
+    fail_on_damage(results.damage)
+    if not results.found_files and (query.files or query.nodes or selection is None):
+        subject = archive.location if selection is None else f"{selection.kind} {selection.id}"
+        raise RaykeeperError(
+            f"Nothing was searched: {subject} has no such files. "
+            "`raykeeper ls files` and `raykeeper ls nodes` list what --file and --node can name."
+        )
+    return found
+
+
+def _print(results: Search, options: dict[str, Any]) -> bool:
+    on_terminal = sys.stdout.isatty()
+    wanted = options["color"]
+    colour = wanted == "always" or (wanted == "auto" and on_terminal and not os.environ.get("NO_COLOR"))
+    style = Style(
+        names=options["names"],
+        runs=options["everywhere"],
+        offsets=options["offsets"],
+        only_matching=options["only_matching"],
+        separators=any(options[name] is not None for name in ("context", "before", "after")),
+        colour=colour,
+        escaped=colour or on_terminal,
+    )
+    report = JsonReport(results) if options["as_json"] else TextReport(results, style)
+    naming = options["having"] or options["lacking"]
+
+    def listed(tally: Tally) -> bool:
+        return not naming or bool(tally.lines) != options["lacking"]
+
+    if naming or options["count"]:
+        output = report.tallies(filter(listed, results.counts()), numbers=not naming)
+    else:
+        output = report.hits(results)
+    if on_terminal:
+        for text in output:
+            sys.stdout.buffer.write(text)
+            sys.stdout.buffer.flush()
+    else:
+        sys.stdout.buffer.writelines(output)
+    return results.selected > 0
