@@ -1,11 +1,15 @@
 """Whatever happens, in whatever order, an export equals what was written or declares its gap."""
 
+import contextlib
 import os
 import random
+import time
 
 import pytest
 
-from raykeeper.errors import RaykeeperError
+from raykeeper.archive.compaction import compact_run
+from raykeeper.archive.keys import RunKey
+from raykeeper.errors import RaykeeperError, StoreError
 from raykeeper.history.archive import Archive
 from tests.doubles.recording import exported
 from tests.doubles.sessions import tree
@@ -87,6 +91,11 @@ class World:
         if self.recorders:
             self.recorders.pop(self.random.randrange(len(self.recorders))).kill()
 
+    def compact(self, _):
+        """Beside live writers too, and cut short whenever the weather is bad."""
+        with contextlib.suppress(StoreError):
+            compact_run(self.store, RunKey("c", self.session.logs.parent.name), time.time(), silent_for=0)
+
     def change_weather(self, _):
         def flaky(method, key):
             if self.random.random() < 0.4:
@@ -102,10 +111,10 @@ class World:
 
     def play(self):
         weights = {"append": 30, "step": 30, "rotate": 7, "truncate": 3, "delete": 2, "move_to_old": 2}
-        weights |= {"kill": 4, "change_weather": 6}
+        weights |= {"kill": 4, "change_weather": 6, "compact": 4}
         for action in self.random.choices(list(weights), list(weights.values()), k=150):
             name = self.random.choice(NAMES)
-            if name not in self.retired or action in ("step", "kill", "change_weather"):
+            if name not in self.retired or action in ("step", "kill", "change_weather", "compact"):
                 getattr(self, action)(name)
         self.store.come_back()
         for recorder in self.recorders or [self.record(**self.options)]:

@@ -3,6 +3,10 @@ from collections import Counter
 from raykeeper.errors import StoreError
 
 
+class Killed(BaseException):
+    """Stands for SIGKILL: nothing catches it."""
+
+
 class WatchedStore:
     """A real store whose calls are counted, and which `before` and `after` may interfere with."""
 
@@ -21,6 +25,25 @@ class WatchedStore:
             return result
 
         return call
+
+    def die_after(self, changes):
+        """Let so many objects be put or deleted."""
+        left = [changes]
+
+        def counted(change):
+            if not left[0]:
+                raise Killed
+            left[0] -= 1
+            change()
+
+        self.put = lambda key, data: counted(lambda: self.inner.put(key, data))
+        self.delete = lambda keys: [counted(lambda key=key: self.inner.delete([key])) for key in keys]
+
+    def interrupt_at(self, request, work):
+        """Do some work just before the request with this number. The list returned then has an item."""
+        start, done = self.calls.total(), []
+        self.before = lambda *_: self.calls.total() - start == request + 1 and done.append(work())
+        return done
 
     def go_down(self):
         self.before = fail

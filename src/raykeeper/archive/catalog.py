@@ -81,7 +81,7 @@ def read_summaries(store: Store, run: RunKey) -> list[Heard]:
 
 def newest_of_each(heard: Iterable[Heard]) -> list[Heard]:
     by_time = sorted(
-        heard, key=lambda one: (one.summary.life.news_order, one.summary.flushes, one.summary.heard)
+        heard, key=lambda one: (one.summary.life.news_order, one.summary.flushes, not one.summary.heard)
     )
     return list({one.summary.life.writer: one for one in by_time}.values())
 
@@ -91,6 +91,7 @@ class RunCatalog:
 
     def __init__(self, store: Store, run: RunKey) -> None:
         self.objects: dict[str, list[Heard]] = {}
+        self.sizes: dict[str, int] = {}
         self.damage: dict[str, str] = {}  # By key.
         self._store = store
         self._run = run
@@ -107,6 +108,7 @@ class RunCatalog:
             return
         except DamageError as error:
             summaries, self.damage[entry.key] = [], str(error)
+        self.sizes[entry.key] = entry.size
         self.objects[entry.key] = [Heard(one, one.heard or entry.modified) for one in summaries]
 
     def read(self, listed: Sequence[Entry] | None = None) -> list[Heard]:
@@ -146,6 +148,7 @@ class RunCatalog:
                 break
             listed = self._store.entries(self._run.catalog)
         self.objects = {key: self.objects[key] for key in sorted(kept)}
+        self.sizes = {key: self.sizes[key] for key in kept}
         self.damage = {key: problem for key, problem in self.damage.items() if key in kept}
         return newest_of_each(one for found in self.objects.values() for one in found)
 

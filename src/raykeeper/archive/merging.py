@@ -77,6 +77,19 @@ def _trailing(segments: Sequence[Stored], wanted: Sequence[bool]) -> list[Stored
     return list(segments[start:])
 
 
+def store_merged(
+    store: Store, key: SegmentKey, sources: Sequence[Segment], covers: Sequence[Span] = ()
+) -> Stored:
+    sizes: list[int] = []
+
+    def measured(part: bytes) -> bytes:
+        sizes.append(len(part))
+        return part
+
+    store.put(str(key), map(measured, merged_bytes(store, sources, covers)))
+    return Stored(key, sum(sizes))
+
+
 def merged_bytes(store: Store, sources: Sequence[Segment], covers: Sequence[Span] = ()) -> Iterator[bytes]:
     """Stream one segment that says all that its sources say, each thing once.
 

@@ -133,6 +133,10 @@ class Segment(NamedTuple):
             raise DamageError(f"{where} is damaged: frame {number} has the wrong size.")
         return content
 
+    def check_frames(self, store: Store) -> None:
+        for number in range(len(self.contents.frames)):
+            self.frame(store, number)
+
     def check_seam(self, store: Store) -> None:
         """The header before the index has no checksum. Only the `zstd` tool needs it."""
         start = self.starts[-1]

@@ -54,11 +54,17 @@ def exists(store: Store, key: str) -> bool:
     return True
 
 
-def fetch_each(store: Store, fetch: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+def fetch_each(
+    store: Store,
+    fetch: Callable[[_Item], _Result],
+    items: Sequence[_Item],
+    *,
+    most: int = _REQUESTS_IN_FLIGHT,
+) -> list[_Result]:
     """Map over items, side by side where each one waits on a network."""
     if not store.is_remote or len(items) < 2:
         return [fetch(item) for item in items]
-    with ThreadPoolExecutor(min(_REQUESTS_IN_FLIGHT, len(items))) as pool:
+    with ThreadPoolExecutor(min(most, len(items))) as pool:
         return list(pool.map(fetch, items))
 
 

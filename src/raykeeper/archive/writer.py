@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 
 from raykeeper.archive.keys import RunKey, SegmentKey, new_id, summary_key
-from raykeeper.archive.merging import FAN_IN, FULL_SEGMENT, Stored, merged_bytes, plan_last_merge, plan_merge
+from raykeeper.archive.merging import FAN_IN, FULL_SEGMENT, Stored, plan_last_merge, plan_merge, store_merged
 from raykeeper.archive.records import Summary
 from raykeeper.archive.segment import pack, read_segment
 from raykeeper.archive.store import Store, fetch_each
@@ -93,12 +93,4 @@ class Writer:
         segments = fetch_each(
             store, lambda source: read_segment(store, str(source.key), source.size), sources
         )
-        key = sources[0].key._replace(last=sources[-1].key.last)
-        sizes: list[int] = []
-
-        def measured(part: bytes) -> bytes:
-            sizes.append(len(part))
-            return part
-
-        store.put(str(key), map(measured, merged_bytes(store, segments)))
-        return Stored(key, sum(sizes))
+        return store_merged(store, sources[0].key._replace(last=sources[-1].key.last), segments)

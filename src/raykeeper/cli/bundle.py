@@ -13,6 +13,7 @@ import click
 
 from raykeeper.cli.kube_options import KubeChoice, kube_options
 from raykeeper.cli.options import archive_option, json_option, within_option
+from raykeeper.cli.progress import Progress
 from raykeeper.cli.reports import counted, print_json, size_text
 from raykeeper.cli.terminal import one_line, say
 
@@ -134,39 +135,13 @@ def command(
     )
     target = output or Path(time.strftime("raykeeper-bundle-%Y%m%d-%H%M%S.tar.gz"))
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that nothing is left behind.
-    with contextlib.closing(_Progress()) as progress:
+    with Progress(after=0) as progress:
         manifest = make_bundle(order, target, progress.show)
     with contextlib.suppress(BrokenPipeError):
         _report(manifest, target, as_json)
         sys.stdout.flush()
     # A read that hangs would hang an orderly exit too.
     os._exit(0 if manifest.sources else 1)
-
-
-class _Progress:
-    """One line that is redrawn on a terminal. Elsewhere, a new line now and then."""
-
-    def __init__(self) -> None:
-        self._is_terminal = bool(sys.stderr and sys.stderr.isatty())
-        self._next = 0.0
-        self._width = 0
-
-    def show(self, text: str) -> None:
-        if self._is_terminal:
-            self._draw(f"raykeeper: {text}")
-        elif time.monotonic() >= self._next:
-            self._next = time.monotonic() + 3
-            say(text)
-
-    def close(self) -> None:
-        if self._width:
-            self._draw("")
-
-    def _draw(self, line: str) -> None:
-        with contextlib.suppress(OSError):
-            sys.stderr.write(f"\r{line:<{self._width}}\r")
-            sys.stderr.flush()
-        self._width = len(line)
 
 
 def _report(manifest: Manifest, target: Path, as_json: bool) -> None:

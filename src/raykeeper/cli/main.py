@@ -23,6 +23,7 @@ COMMANDS = {
     "stop": "stop",
     "ls": "ls",
     "logs": "logs",
+    "grep": "grep",
     "why": "why",
     "doctor": "doctor",
     "bundle": "bundle",
@@ -30,6 +31,9 @@ COMMANDS = {
     "serve": "serve",
     "clean": "clean",
     "import": "import_",
+    "verify": "verify",
+    "compact": "compact",
+    "prune": "prune",
     "inject": "inject",
     "hook": "hook",
 }

@@ -23,8 +23,11 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
     cells = [list(header), *([one_line("-" if cell is None else str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        sys.stdout.buffer.write(line.rstrip().encode(sys.stdout.encoding, "backslashreplace") + b"\n")
+        print_line("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_line(text: str) -> None:
+    sys.stdout.buffer.write(one_line(text).encode(sys.stdout.encoding, "backslashreplace") + b"\n")
 
 
 def size_text(size: float) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from raykeeper.archive.catalog import list_runs
+from raykeeper.archive.catalog import has_tombstone, list_runs, list_traces
 from raykeeper.archive.location import holds_archive, open_store
 from raykeeper.archive.store import Store
 from raykeeper.errors import PrunedError, RaykeeperError, RefError
@@ -35,7 +35,7 @@ class Archive:
 
     def runs(self, ref: str | None = None, within: str | None = None) -> list[Run]:
         """Newest first: every run, those of a cluster, or the one that holds a REF."""
-        listing = self._listing(within)
+        listing = self.listing(within)
         if ref is not None:
             named = runs_named(ref, listing)
             if not named:
@@ -63,12 +63,24 @@ class Archive:
 
     def find(self, ref: str = LAST, within: str | None = None) -> Selection:
         """Resolve a REF, anywhere or within one run or cluster. Raises `RefError`."""
+        ref = ref.strip()
         while True:
-            # What was pruned under us is not in the next listing.
-            with contextlib.suppress(PrunedError):
-                found = self._find(ref.strip(), self._listing(within))
+            try:
+                found = self._find(ref, self.listing(within))
                 found.view.refresh()  # Also finds the directories that have no summary.
-                return found
+            except PrunedError:
+                continue  # It is not in the next listing.
+            except RefError as error:
+                if not error.candidates:
+                    self._explain_if_pruned(ref)
+                raise
+            return found
+
+    def _explain_if_pruned(self, ref: str) -> None:
+        runs = list_traces(self.store)[0] if "session_" in ref else {}
+        for key in runs_named(ref, runs):
+            if has_tombstone(runs[key]):
+                raise RefError(f"The run {'/'.join(key)} was pruned from {self.location}.") from None
 
     def _find(self, ref: str, listing: Listing) -> Selection:
         named = {key: listing[key] for key in ([] if ref == LAST else runs_named(ref, listing))}
@@ -86,7 +98,8 @@ class Archive:
             )
         return only(ref, [Selection("run", view.key.run, view) for view in views])
 
-    def _listing(self, within: str | None) -> Listing:
+    def listing(self, within: str | None = None) -> Listing:
+        """Every run, a cluster's, or the one that holds a REF, each with its objects in the catalog."""
         listing = list_runs(self.store)
         if within is None:
             return listing

@@ -1,0 +1,168 @@
+"""Merges what a run's dead writers left: each site's small segments, and then the summaries.
+
+Nothing is deleted before a durable object holds all that it held. So this is safe beside any writer,
+reader or other compactor, and wherever it is killed. Sparing live writers only saves work.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from raykeeper.archive.catalog import BEATS_TO_SILENCE, Heard, RunCatalog, is_pruned
+from raykeeper.archive.gathering import gather_summaries
+from raykeeper.archive.keys import RunKey, SegmentKey, is_compactor, new_compactor, parse_segment_key
+from raykeeper.archive.merging import FULL_SEGMENT, MOST_SOURCES, Stored, outermost, store_merged
+from raykeeper.archive.purging import purge
+from raykeeper.archive.records import Span
+from raykeeper.archive.segment import Segment, read_segment
+from raykeeper.archive.store import Entry, Store, fetch_each
+from raykeeper.errors import DamageError, MissingObjectError, PrunedError, StoreError
+
+_SILENCE_WITHOUT_A_BEAT = 120.0
+_ABANDONED_PUT = 86400.0
+_SITES_AT_ONCE = 4  # Each may hold some 50 MiB.
+
+
+@dataclass
+class Tally:
+    """Objects and their bytes, deleted and written."""
+
+    removed: int = 0
+    removed_size: int = 0
+    written: int = 0
+    written_size: int = 0
+    live_writers: int = 0
+    damage: list[str] = field(default_factory=list)
+
+    def add(self, other: Tally) -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
+
+
+def live_writers(
+    heard: Sequence[Heard], last_puts: dict[str, float], now: float, silent_for: float | None
+) -> set[str]:
+    """`last_puts` has the time of each writer's newest segment."""
+    patience = {w: _SILENCE_WITHOUT_A_BEAT for w in last_puts if not is_compactor(w)}
+    last = defaultdict(float, last_puts)
+    for summary, at in heard:
+        life = summary.life
+        last[life.writer] = max(last[life.writer], at)
+        patience[life.writer] = BEATS_TO_SILENCE * life.beat
+        if life.seal:
+            del patience[life.writer]
+    return {
+        writer
+        for writer, seconds in patience.items()
+        if max(0.0, now - last[writer]) < (seconds if silent_for is None else silent_for)
+    }
+
+
+def plan_batch(segments: Sequence[Stored], full: int = FULL_SEGMENT) -> list[Stored]:
+    """The next segments to make one of, or none."""
+    batch: list[Stored] = []
+    for segment in segments:
+        if segment.size < full and len(batch) < MOST_SOURCES and sum(one.size for one in batch) < full:
+            batch.append(segment)
+    return batch if len(batch) > 1 else []
+
+
+def compact_run(store: Store, run: RunKey, now: float, silent_for: float | None = None) -> Tally:
+    """`now` is by the store's clock. Without `silent_for`, a writer is dead once it has missed its beats."""
+    tally = Tally()
+    try:
+        with contextlib.suppress(PrunedError):
+            _compact(store, run, now, silent_for, tally)
+    except StoreError:
+        if not is_pruned(store, run):
+            raise
+    if is_pruned(store, run):
+        purge(store, run)  # What we wrote may have come after the pruning.
+        return Tally()
+    for prefix in (run.segments, run.catalog):
+        store.sweep(prefix, now - _ABANDONED_PUT)
+    return tally
+
+
+def _compact(store: Store, run: RunKey, now: float, silent_for: float | None, tally: Tally) -> None:
+    catalog = RunCatalog(store, run)
+    heard = catalog.stored(store.entries(run.catalog))
+    if heard is None:
+        return
+    by_site: dict[str, list[Stored]] = defaultdict(list)
+    last_puts: dict[str, float] = defaultdict(float)
+    for key, entry in _segments(store, run):
+        by_site[key.site].append(Stored(key, entry.size))
+        last_puts[key.writer] = max(last_puts[key.writer], entry.modified)
+    live = live_writers(heard, last_puts, now, silent_for)
+    tally.live_writers = len(live)
+    left = [[one for one in found if one.key.writer not in live] for found in by_site.values()]
+    for done in fetch_each(store, lambda one: _Site(store, one).compact(), left, most=_SITES_AT_ONCE):
+        tally.add(done)
+    writers = {one.key.writer: site for site, found in by_site.items() for one in found}
+    removed, written = gather_summaries(store, run, catalog, writers, live)
+    tally.add(Tally(len(removed), sum(removed), len(written), sum(written)))
+
+
+def _segments(store: Store, run: RunKey) -> Iterator[tuple[SegmentKey, Entry]]:
+    return (
+        (key, entry) for entry in store.entries(run.segments) if (key := parse_segment_key(run, entry.key))
+    )
+
+
+class _Site:
+    def __init__(self, store: Store, segments: Sequence[Stored]) -> None:
+        self._store = store
+        self._all = segments
+        self._tally = Tally()
+
+    def compact(self) -> Tally:
+        waiting = outermost(self._all)
+        # A writer that died during a merge left the sources beside the result.
+        inner = set(self._all) - set(waiting)
+        for outer in list(waiting) if inner else ():
+            if (parts := [one for one in inner if _includes(outer.key, one.key)]) and not self._sound(outer):
+                waiting.remove(outer)
+            elif parts:
+                self._delete(parts)
+        while batch := plan_batch(waiting):
+            waiting = [one for one in waiting if one not in batch]
+            sources = fetch_each(self._store, self._sound, batch)
+            sound = {stored: source for stored, source in zip(batch, sources, strict=True) if source}
+            # If a source goes meanwhile, whoever took it has merged it.
+            with contextlib.suppress(MissingObjectError):
+                waiting += [self._merge(sound)] if len(sound) > 1 else sound
+        return self._tally
+
+    def _merge(self, sources: dict[Stored, Segment]) -> Stored:
+        keys = [one.key for one in sources]
+        writer = new_compactor(max(one.key.writer for one in [*self._all, *sources]))
+        covers = [Span(key.writer, key.first, key.last) for key in keys]
+        target = keys[0]._replace(writer=writer, first=1, last=1)
+        merged = store_merged(self._store, target, list(sources.values()), covers)
+        self._tally.add(Tally(written=1, written_size=merged.size))
+        self._delete(list(sources))
+        return merged
+
+    def _sound(self, stored: Stored) -> Segment | None:
+        """A damaged segment stays as it is, for `verify` to name and a backup to replace."""
+        try:
+            segment = read_segment(self._store, str(stored.key), stored.size)
+            segment.check_frames(self._store)
+        except MissingObjectError:
+            return None
+        except DamageError as error:
+            self._tally.damage.append(str(error))
+            return None
+        return segment
+
+    def _delete(self, segments: Sequence[Stored]) -> None:
+        self._store.delete([str(one.key) for one in segments])
+        self._tally.add(Tally(removed=len(segments), removed_size=sum(one.size for one in segments)))
+
+
+def _includes(outer: SegmentKey, inner: SegmentKey) -> bool:
+    return outer.writer == inner.writer and outer.first <= inner.first and inner.last <= outer.last

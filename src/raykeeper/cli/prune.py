@@ -1,0 +1,117 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from raykeeper.cli.options import archive_option, json_option
+from raykeeper.cli.progress import Progress
+from raykeeper.cli.quantities import DURATION, SIZE
+from raykeeper.cli.reports import counted, print_json, print_table, size_text, time_text
+from raykeeper.cli.terminal import say
+
+if TYPE_CHECKING:
+    from raykeeper.history.pruning import Plan
+    from raykeeper.history.retention import Fate
+
+_REASONS = {
+    "age": "older than --older-than",
+    "count": "beyond --keep-last",
+    "size": "over --max-size",
+    "live": "it is live",
+    "silent": "its Ray may still be running; see --silent-for",
+    "newest": "within --keep-last",
+    "failed": "it failed, and is within --keep-failed-for",
+}
+
+
+@click.command("prune", short_help="Expire runs by age, count or size.")
+@click.option("--older-than", type=DURATION, help="Expire runs that ended longer ago, such as 30d.")
+@click.option(
+    "--keep-last",
+    metavar="N",
+    type=click.IntRange(0),
+    help="Always keep each cluster's newest N runs. With no other limit, expire all the rest.",
+)
+@click.option("--max-size", type=SIZE, help="Expire the oldest runs until the rest fit, such as 500GB.")
+@click.option("--keep-failed-for", type=DURATION, help="Always keep a failed run for so long after its end.")
+@click.option(
+    "--silent-for",
+    type=DURATION,
+    default="1d",
+    show_default=True,
+    help="Keep a run with no recorded end until it has been silent for so long.",
+)
+@click.option("--cluster", metavar="NAME", help="Only this cluster's runs.")
+@click.option("--yes", is_flag=True, help="Delete. Without it, only show the plan.")
+@archive_option
+@json_option
+def command(
+    older_than: float | None,
+    keep_last: int | None,
+    max_size: float | None,
+    keep_failed_for: float | None,
+    silent_for: float,
+    cluster: str | None,
+    yes: bool,
+    archive: str | None,
+    as_json: bool,
+) -> None:
+    """Delete whole runs from the archive, for good. A live run is never deleted.
+
+    \b
+    Examples:
+      raykeeper prune --older-than 30d --keep-failed-for 90d
+      raykeeper prune --max-size 500GB --keep-last 3 --yes
+    """
+    from raykeeper.archive.keys import check_cluster_name
+    from raykeeper.history.archive import open_archive
+    from raykeeper.history.pruning import carry_out, plan_pruning
+    from raykeeper.history.retention import Policy
+
+    limit = None if max_size is None else int(max_size)
+    policy = Policy(older_than, keep_last, limit, keep_failed_for, silent_for)
+    store = open_archive(archive).store
+    plan = plan_pruning(store, policy, None if cluster is None else check_cluster_name(cluster))
+    fates = []
+    with Progress() as progress:
+        for fate in carry_out(store, plan) if yes else plan.fates:
+            fates.append(fate)
+            progress.show(f"Pruning run {len(fates)} of {len(plan.fates)}.")
+    if as_json:
+        unfinished = ["/".join(key) for key in plan.unfinished]
+        print_json({"done": yes, "runs": list(map(_as_json, fates)), "unfinished": unfinished})
+    elif fates:
+        print_table(("ACTION", "CLUSTER", "RUN", "ENDED", "STORED", "WHY"), list(map(_as_row, fates)))
+    say(_outcome(plan, fates, done=yes))
+
+
+def _action(fate: Fate) -> str:
+    return "prune" if fate.expires else "keep"
+
+
+def _as_json(fate: Fate) -> dict[str, object]:
+    run = fate.run
+    facts = {"id": run.key.run, "cluster": run.key.cluster, "ended": run.ended, "size": run.size}
+    return {**facts, "failed": run.has_failed, "action": _action(fate), "reason": fate.reason}
+
+
+def _as_row(fate: Fate) -> tuple[str, ...]:
+    run = fate.run
+    return _action(fate), *run.key, time_text(run.ended), size_text(run.size), _REASONS[fate.reason]
+
+
+def _outcome(plan: Plan, fates: Sequence[Fate], *, done: bool) -> str:
+    expired = [fate.run for fate in fates if fate.expires]
+    freed = sum(run.size for run in expired)
+    verb = "Pruned" if done else "Would prune"
+    words = [f"{verb} {len(expired)} of {counted(plan.runs, 'run')} ({size_text(freed)})."]
+    if plan.unfinished:
+        finish = "Finished" if done else "Would finish"
+        words.append(f"{finish} deleting {counted(len(plan.unfinished), 'run')} pruned earlier.")
+    if plan.size is not None and plan.size - freed > (plan.policy.max_size or 0):
+        words.append(f"What must be kept takes {size_text(plan.size - freed)}, which is over --max-size.")
+    if not done and (expired or plan.unfinished):
+        words.append("Nothing has been deleted. Add --yes to do it.")
+    return " ".join(words)
