@@ -62,6 +62,7 @@ class Library:
     def __init__(self, location: str | None = None, patience: float = PATIENCE) -> None:
         self._store = open_store(location)
         self.location = self._store.location
+        self.as_given = location  # For another process. The default archive need not exist yet.
         self._patience = patience
         self._threads = asyncio.Semaphore(_THREADS)
         self._downloads = asyncio.Semaphore(MOST_DOWNLOADS)

@@ -78,11 +78,11 @@ def log_lines(markup):
 
 
 @contextlib.contextmanager
-def serving(location):
+def serving(location, limits=None):
     """Give a function that gets a page, following redirects."""
     app = web.Application()
     app[LIBRARY] = Library(str(location))
-    add_pages(app)
+    add_pages(app, limits)
     loop, runner = asyncio.new_event_loop(), web.AppRunner(app)
     listener = socket.create_server(("127.0.0.1", 0))
     loop.run_until_complete(runner.setup())

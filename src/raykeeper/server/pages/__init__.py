@@ -9,23 +9,29 @@ from raykeeper.server.pages.find import find_page
 from raykeeper.server.pages.indexes import jobs_page, runs_page
 from raykeeper.server.pages.rendering import asset, with_error_page
 from raykeeper.server.pages.run import run_page
+from raykeeper.server.pages.search import search_page
 from raykeeper.server.pages.viewer import log_page
+from raykeeper.server.searching.searcher import SEARCHER, Limits, Searcher
 
 _RUN = "/runs/{cluster}/{run}"
 _PAGES = {
     "/": runs_page,
     "/jobs": jobs_page,
     "/find": find_page,
+    "/search": search_page,
     _RUN: run_page,
     _RUN + "/": run_page,
+    _RUN + "/search": search_page,
     _RUN + "/files": files_page,
     _RUN + "/files/output": output_redirect,
     _RUN + r"/files/{place}/{name:[\s\S]+}": log_page,
 }
 
 
-def add_pages(app: web.Application) -> None:
+def add_pages(app: web.Application, limits: Limits | None = None) -> None:
     """`app[LIBRARY]` gives them the archive."""
+    app[SEARCHER] = Searcher(limits or Limits())
+    app.on_shutdown.append(app[SEARCHER].stop)
     app.router.add_get("/assets/{name}", asset)
     for path, handler in _PAGES.items():
         app.router.add_get(path, with_error_page(handler))

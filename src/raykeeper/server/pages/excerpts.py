@@ -47,6 +47,10 @@ class Excerpt:
         return self.lines[-1] if self.lines and not self.lines[-1].data.endswith(b"\n") else None
 
 
+def position(generation: int, offset: int) -> str:
+    return f"{generation}-{offset}" if generation else str(offset)
+
+
 class LogText:
     """A log's generations end to end. Where a method takes `number`, it is that of the line at the offset."""
 
@@ -59,7 +63,7 @@ class LogText:
     def mark(self, offset: int) -> str:
         """An offset as links give it. It counts from its generation, since an older one may still grow."""
         part = max(number for number, start in enumerate(self._starts) if start <= offset)
-        return f"{part}-{offset - self._starts[part]}" if part else str(offset)
+        return position(part, offset - self._starts[part])
 
     def locate(self, mark: str) -> int:
         match = _MARK.fullmatch(mark)

@@ -29,8 +29,15 @@ def output_url(cluster: str, run: str, **subject: object) -> str:
 
 
 def log_url(log: LogFile, **values: object) -> str:
-    path = f"{quote(os.fsencode(log.place), safe='')}/{quote(os.fsencode(log.name))}"
-    return with_query(f"{run_url(log.cluster, log.run)}/files/{path}", **values)
+    return with_query(file_url(log.cluster, log.run, log.place, log.name), **values)
+
+
+def file_url(cluster: str, run: str, place: str, name: str) -> str:
+    return f"{run_url(cluster, run)}/files/{quote(os.fsencode(place), safe='')}/{quote(os.fsencode(name))}"
+
+
+def search_url(run: Run) -> str:
+    return f"{run_url(run.cluster, run.id)}/search"
 
 
 def dashboard_url(cluster: str, run: str, *route: str) -> str:

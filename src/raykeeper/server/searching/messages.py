@@ -1,0 +1,69 @@
+"""What the server asks of a searching process, and the lines with which that answers."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, TypeVar
+
+import msgspec
+
+_Message = TypeVar("_Message")
+
+
+class Order(msgspec.Struct, frozen=True):
+    location: str | None
+    run: tuple[str, str] | None  # Its cluster and name. None for every run.
+    query: dict[str, Any]  # The fields of a `Query`.
+    most_hits: int
+    seconds: float
+
+
+class FileStart(msgspec.Struct, frozen=True, tag=True):
+    """The lines that follow are this file's."""
+
+    cluster: str
+    run: str
+    place: str
+    name: str
+    node: str | None
+    path: str
+    generation: int
+
+
+class Line(msgspec.Struct, frozen=True, tag=True):
+    """As much of a line as is shown. Every second piece is a match."""
+
+    number: int | None
+    offset: int  # Of its start, or of its first match if the start is left out.
+    pieces: list[str]
+    is_context: bool
+    follows: bool  # No line lies between it and the one before.
+    cut_before: bool
+    cut_after: bool
+
+
+class Coverage(msgspec.Struct, frozen=True, tag=True):
+    """What was searched so far, and what could not be. The lists hold only the first few."""
+
+    found_files: bool = False
+    gap_count: int = 0
+    gaps: list[str] = []
+    damage: list[str] = []
+
+
+class End(msgspec.Struct, frozen=True, tag=True):
+    more_hits: bool = False
+    error: str = ""
+    is_usage_error: bool = False
+
+
+Answer = FileStart | Line | Coverage | End
+
+
+def encode(message: msgspec.Struct) -> bytes:
+    """The standard library's JSON, since text may hold surrogates for bytes that were not UTF-8."""
+    return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
+
+
+def decode(line: bytes, kind: type[_Message] | Any) -> _Message:
+    return msgspec.convert(json.loads(line), kind)
