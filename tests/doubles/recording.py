@@ -1,5 +1,6 @@
 """A recorder that is stepped by hand: no threads, and a clock that only the test moves."""
 
+import random
 import tempfile
 import time
 
@@ -23,15 +24,27 @@ class Clock:
 
 class SteppedRecorder:
     def __init__(
-        self, store, session, clock, *, host="box", inotify=True, descriptors=1000, facts=None, **merging
+        self,
+        store,
+        session,
+        clock,
+        *,
+        host="box",
+        inotify=True,
+        descriptors=1000,
+        facts=None,
+        interval=0.5,
+        seed=0,
+        spawn=lambda work: work(),
+        **merging,
     ):
         self.said = []
         self.clock = clock
         self._watcher = Watcher(enabled=inotify)
         log_tree = LogTree(session.logs, self._watcher, Descriptors(descriptors))
         writer = Writer(store, RunKey("c", session.logs.parent.name), live_site(log_tree, host), **merging)
-        chores = Chores(self.said.append, spawn=lambda work: work())
-        self.recorder = Recorder(store, writer, log_tree, chores, interval=0.5, now=clock.now)
+        chores = Chores(self.said.append, spawn, random.Random(seed))
+        self.recorder = Recorder(store, writer, log_tree, chores, interval=interval, now=clock.now)
         self.recorder.facts = facts or {}
 
     def step(self, seconds=1.0, times=1):

@@ -80,7 +80,7 @@ def command(
     if account:
         users.become(account)
 
-    found = survey(temp_dirs, supervised=_supervised_nodes())
+    found = survey(temp_dirs, supervised=supervised_nodes())
     if cluster_address:
         _require_match(cluster_address, found, request)
     jobs = {job: is_job_running(job) for job in jobs_to_ask_about(found, request)}
@@ -93,7 +93,7 @@ def command(
     # Once its processes have ended, nothing else leads to a temp dir in an unusual place.
     seen = [one.place for one in found.directories] + [one.place for one in found.address_files]
     known = {*temp_dirs, *(place.path.parent for place in seen)}
-    cleaner = Cleaner(request, lambda: survey(known, supervised=_supervised_nodes()), saver, _stop_supervised)
+    cleaner = Cleaner(request, lambda: survey(known, supervised=supervised_nodes()), saver, _stop_supervised)
     outcomes = list(cleaner.carry_out(plan)) if yes else []
     if as_json:
         print_json({"items": _items(plan, outcomes), "problems": found.problems})
@@ -155,7 +155,7 @@ def _slots() -> list[Slot]:
         return []  # `start` refuses such a directory too, and a node without a record is never stopped.
 
 
-def _supervised_nodes() -> list[Supervised]:
+def supervised_nodes() -> list[Supervised]:
     from raykeeper.doctor.leftovers.sightings import Supervised
     from raykeeper.supervise.node import Node
 

@@ -1,8 +1,12 @@
 from __future__ import annotations
 
+import math
 import os
+import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -14,8 +18,11 @@ from raykeeper.cli.options import (
     metrics_port_option,
 )
 from raykeeper.cli.recorders import mention_unsaved, require_linux, stop_on_signals
-from raykeeper.cli.terminal import say
+from raykeeper.cli.terminal import one_line, plain, say
 from raykeeper.errors import RaykeeperError
+
+if TYPE_CHECKING:
+    from raykeeper.collect.feed import Feed
 
 _LINGER = 3.0
 
@@ -32,6 +39,12 @@ _LINGER = 3.0
 )
 @click.option("--once", is_flag=True, help="Store what is there now, then exit.")
 @click.option("--poll", is_flag=True, help="Look for changes by polling instead of inotify.")
+@click.option("--stdout", is_flag=True, help="Also print each line of the logs as JSON, for a log agent.")
+@click.option(
+    "--trim-local",
+    is_flag=True,
+    help="Remove session dirs that are proven to have ended, once their logs are verified in the archive.",
+)
 @cluster_option
 @archive_option
 @flush_interval_option
@@ -41,6 +54,8 @@ def command(
     temp_dirs: tuple[Path, ...],
     once: bool,
     poll: bool,
+    stdout: bool,
+    trim_local: bool,
     cluster: str | None,
     archive: str | None,
     flush_interval: float | None,
@@ -49,11 +64,13 @@ def command(
 ) -> None:
     """Copy Ray's logs to the archive as they are written, until SIGTERM or Ctrl-C.
 
-    Start one on each machine, before or after Ray. It never changes or signals anything of Ray's.
+    Start one on each machine, before or after Ray. It never signals Ray, and without --trim-local
+    it changes nothing of Ray's.
 
     \b
-    Example:
+    Examples:
       raykeeper collect --cluster training --archive s3://logs/ray
+      raykeeper collect --stdout --trim-local
     """
     stop = threading.Event()
     stop_on_signals(stop)
@@ -79,15 +96,51 @@ def command(
         stop.set()
     else:
         say(f"Recording Ray's logs from {where} to {store.location}, as cluster {settings.cluster}.")
-    collector = Collector(store, settings, say)
+    feed, talk = _open_feed() if stdout else (None, say)
+    collector = Collector(store, settings, talk, feed)
     if metrics_port:
         from raykeeper.supervise.metrics import Vitals, serve_metrics
 
         serve_metrics(metrics_host, metrics_port, lambda: Vitals(settings.cluster, collector.progress))
+    trimming = None
+    if trim_local:
+        from raykeeper.cli.trim_proofs import HostProofs
+        from raykeeper.collect.trimming import Trimmer
+
+        trimmer = Trimmer(store, collector, HostProofs(), lambda message: talk(one_line(message)))
+        trimming = threading.Thread(target=trimmer.run, args=[stop], daemon=True)
+        trimming.start()
     outcome = collector.run(stop)
+    if feed:
+        feed.finish(math.inf if once else _LINGER)
+    if trimming:
+        trimming.join(_LINGER)
+        if once:
+            trimmer.carry_out(trimmer.plan())
+    if feed and talk is not say:
+        feed.outlet.wait_until_empty(_LINGER)
+        if not feed.outlet.is_empty:
+            os._exit(bool(outcome.unsaved))  # Last words would block, and nobody reads them.
     mention_unsaved(outcome, settings.cluster, store.location)
     if outcome.unsaved:
         os._exit(1)  # A store call that hangs would hang an orderly exit too.
     if once and not outcome.runs:
         raise RaykeeperError(f"No Ray session in {where}. Name Ray's temp dir with --temp-dir.")
-    say(f"Stored and sealed: {', '.join(outcome.runs[-3:]) or 'nothing, since no Ray ran'}.")
+    stored = [run for run in outcome.runs if run not in outcome.pruned]
+    nothing = "nothing, since " + ("its runs were pruned" if outcome.pruned else "no Ray ran")
+    say(f"Stored and sealed: {', '.join(stored[-3:]) or nothing}.")
+
+
+def _open_feed() -> tuple[Feed, Callable[[str], None]]:
+    """Also gives the way to talk to the user. After `2>&1`, plain talk would wait for the same reader."""
+    from raykeeper.collect.feed import Feed
+    from raykeeper.collect.outlet import Outlet
+
+    outlet = Outlet(sys.stdout.fileno())
+
+    def say_in_turn(message: str) -> None:
+        outlet.put(f"raykeeper: {plain(message)}\n".encode())
+
+    is_shared = sys.stderr and os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    talk = say_in_turn if is_shared else say
+    return Feed(outlet, talk), talk

@@ -20,8 +20,11 @@ def on_a_thread(work: Callable[[], None]) -> None:
 class Chores:
     """Makes chores, and tells the user once when they start to fail and once when they stop."""
 
-    def __init__(self, say: Callable[[str], None], spawn: Spawn = on_a_thread) -> None:
+    def __init__(
+        self, say: Callable[[str], None], spawn: Spawn = on_a_thread, chance: random.Random | None = None
+    ) -> None:
         self.spawn = spawn
+        self.chance = chance or random.Random()
         self.finished = threading.Event()  # Set whenever an attempt ends, to wake the loop.
         self.hurry = False
         self._say = say
@@ -55,7 +58,7 @@ class Chore:
         self._ended = False
         self._error: BaseException | None = None
         self._failed_at = 0.0
-        self._pause = 0.0
+        self._share = 0.0  # Of the longest pause that is allowed by now.
 
     @property
     def idle(self) -> bool:
@@ -78,11 +81,14 @@ class Chore:
             self.failures += 1
             self._failed_at = now
             # Jitter keeps a thousand nodes from retrying in step.
-            longest = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(self.failures, 10))
-            self._pause = longest * random.uniform(0.5, 1)
-        elif not 0 <= now - self._failed_at < (_FIRST_PAUSE if self._chores.hurry else self._pause):
+            self._share = self._chores.chance.uniform(0.25, 1)
+        elif not 0 <= now - self._failed_at < self._share * self._longest_pause():
             self._attempt(self._work)
         return False
+
+    def _longest_pause(self) -> float:
+        doublings = 1 if self._chores.hurry else min(self.failures, 10)
+        return min(_LONGEST_PAUSE, _FIRST_PAUSE * (1 << doublings))
 
     def _attempt(self, work: Callable[[], None]) -> None:
         def attempt() -> None:

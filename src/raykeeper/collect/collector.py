@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from raykeeper.archive.keys import RunKey, cluster_name_from
 from raykeeper.archive.records import ENDED, STOPPED
@@ -29,8 +31,11 @@ from raykeeper.collect.tree import Descriptors, LogTree
 from raykeeper.collect.watching import Watcher
 from raykeeper.host.files import raise_open_file_limit
 from raykeeper.host.identity import SERVICE_ACCOUNT, host_facts
-from raykeeper.raycompat.layout import QUIET_MEANS_ENDED
+from raykeeper.raycompat.layout import LOGS, QUIET_MEANS_ENDED
 from raykeeper.version import VERSION
+
+if TYPE_CHECKING:
+    from raykeeper.collect.feed import Feed
 
 _DIRECTORY_FLUSH, _BUCKET_FLUSH = 0.5, 4.0
 _IDLE_TICK = 0.2
@@ -43,6 +48,10 @@ _STARTING = 3.0
 _MOST_OLD_AT_ONCE = 4
 _MOST_HELD = 24 << 20
 _MOST_DESCRIPTORS, _RESERVED_DESCRIPTORS = 65536, 128
+_PRUNED = (
+    "{run} was pruned from cluster {cluster}, so it is no longer recorded. Ray is not affected. "
+    "To keep its logs, collect them with another --cluster."
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,7 @@ class Outcome:
     runs: tuple[str, ...]
     unsaved: tuple[Path, ...]  # Session directories that are not wholly in the archive.
     lost: tuple[str, ...] = ()  # Deleted files that were never stored.
+    pruned: tuple[str, ...] = ()  # Those of the runs that the archive no longer takes.
 
 
 @dataclass(frozen=True)
@@ -78,9 +88,11 @@ class Progress:
 
 
 class Collector:
-    """`describe`, `follow`, `notes`, `last_look` and `progress` are safe from any thread."""
+    """All but `run` is safe from any thread."""
 
-    def __init__(self, store: Store, settings: Settings, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, store: Store, settings: Settings, say: Callable[[str], None], feed: Feed | None = None
+    ) -> None:
         self.progress = Progress(time.time())
         self._store = store
         self._settings = settings
@@ -94,11 +106,19 @@ class Collector:
         self._descriptors = Descriptors(0)
         self._host = host_facts({**os.environ, **settings.environ}, settings.service_account)
         self._host |= {"raykeeper_version": VERSION, "kernel": platform.release()}
+        self.host = self._host.get("host", "")
+        self._feed = feed
+        if feed:
+            feed.outlet.on_room = self._chores.finished.set
+        self._opening = threading.Lock()
+        self._aside: set[Path] = set()
+        self._sessions: dict[Path, RunKey | None] = {}
         self._described: dict[str, str] = {}
         self._followed: dict[Found, Followed] = {}
         self._queued: list[tuple[Found, Path]] = []
         self._denied: set[Path] = set()  # Sessions with files that we may not read.
         self._gaps: dict[str, int] = {}  # By run.
+        self._pruned: set[str] = set()
         self._discovered_at = self._renamed_at = 0.0
 
     def describe(self, **facts: str) -> None:
@@ -121,6 +141,24 @@ class Collector:
         for done in [poller.look() for one in self._followed.copy().values() if (poller := one.poller)]:
             done.wait(max(0.0, deadline - time.monotonic()))
 
+    def sessions(self) -> dict[Path, RunKey | None]:
+        """Each session dir that was followed, with its run if nothing here is still reading it."""
+        return {
+            path: None if self._feed and self._feed.is_behind_on(path / LOGS) else run
+            for path, run in self._sessions.copy().items()
+            if os.path.lexists(path)
+        }
+
+    @contextlib.contextmanager
+    def set_aside(self, session_dir: Path) -> Iterator[bool]:
+        """Do not take a session up meanwhile, whatever happens to it. Gives False if that is too late."""
+        with self._opening:
+            self._aside.add(session_dir)
+        try:
+            yield self._sessions.get(session_dir) is not None
+        finally:
+            self._aside.discard(session_dir)
+
     def run(self, stop: threading.Event, drain_seconds: float = 20) -> Outcome:
         """Record until told to stop. Then drain and seal, unless the store stalls for `drain_seconds`."""
         self._descriptors.spare = raise_open_file_limit(_MOST_DESCRIPTORS) - _RESERVED_DESCRIPTORS
@@ -134,8 +172,7 @@ class Collector:
             return self._outcome()
         finally:
             for followed in self._followed.values():
-                followed.stop_watching()
-                followed.recorder.close()
+                self._let_go(followed)
             self._watcher.close()
 
     def _linger(self) -> None:
@@ -172,7 +209,7 @@ class Collector:
         log_dirs = [*(one.log_dir for one in unsaved), *(log_dir for _, log_dir in self._queued)]
         sessions = [*(log_dir.parent for log_dir in log_dirs), *self._denied, *self._discovery.refused]
         lost = [path for one in unsaved for path in one.recorder.deleted_and_unsaved()]
-        return Outcome(tuple(self._gaps), tuple(dict.fromkeys(sessions)), tuple(lost))
+        return Outcome(tuple(self._gaps), tuple(dict.fromkeys(sessions)), tuple(lost), tuple(self._pruned))
 
     def _turn(self) -> None:
         now = time.time()
@@ -195,7 +232,7 @@ class Collector:
         for found, followed in list(self._followed.items()):
             recorder = followed.recorder
             # A session that ended before we came is not this pod's or this Slurm job's.
-            host = {"host": self._host.get("host", "")} if followed.is_old else self._host
+            host = {"host": self.host} if followed.is_old else self._host
             recorder.facts = {**host, **dict(followed.versions), **self._described}
             followed.watch(now, self._settings.environ, self._say)
             held = sum(other.recorder.held for other in self._followed.values())
@@ -203,10 +240,27 @@ class Collector:
             self._gaps[recorder.run.run] = recorder.gaps
             self._mention_denials(followed)
             if recorder.done:
-                recorder.close()
-                del self._followed[found]
-                signature = None if recorder.pruned else followed.signature
-                self._discovery.rest(found, recorder.harvest.tree.hints, signature, now)
+                self._close(found, now)
+        if self._feed:
+            self._feed.step(now)
+
+    def _let_go(self, followed: Followed) -> None:
+        followed.stop_watching()
+        if self._feed:
+            self._feed.leave(followed.recorder)
+        followed.recorder.close()
+
+    def _close(self, found: Found, now: float) -> None:
+        followed = self._followed.pop(found)
+        recorder, run = followed.recorder, followed.recorder.run
+        self._let_go(followed)
+        self._sessions[followed.log_dir.parent] = run
+        signature = None if recorder.pruned else followed.signature
+        self._discovery.rest(found, recorder.harvest.tree.hints, signature, now)
+        if recorder.pruned and run.run not in self._pruned:
+            self._pruned.add(run.run)
+            if not followed.is_old:
+                self._say(_PRUNED.format(run=run.run, cluster=run.cluster))
 
     def _mention_denials(self, followed: Followed) -> None:
         session, denied = followed.log_dir.parent, followed.recorder.harvest.denied
@@ -243,7 +297,7 @@ class Collector:
     def _has_ended(self, found: Found, now: float) -> bool:
         followed = self._followed[found]
         if daemons := self._discovery.daemons_in(found):
-            followed.see(daemons, self._host.get("host", ""))
+            followed.see(daemons, self.host)
             return False
         # From a sidecar or another host Ray's processes are invisible, and only a long silence tells.
         quiet = now - followed.recorder.harvest.changed_at
@@ -258,7 +312,9 @@ class Collector:
                 return
             self._queued.pop(0)
             try:
-                self._open(found, log_dir, now)
+                with self._opening:
+                    if log_dir.parent not in self._aside:
+                        self._open(found, log_dir, now)
                 self._discovery.refused.pop(log_dir.parent, None)
             except FileNotFoundError:
                 pass
@@ -271,9 +327,12 @@ class Collector:
             mark_exports_as_ours(log_dir.parent)
         tree = LogTree(log_dir, self._watcher, self._descriptors)
         run = RunKey(self._settings.cluster, cluster_name_from(log_dir.parent.name))
-        writer = Writer(self._store, run, live_site(tree, self._host.get("host", "")))
+        writer = Writer(self._store, run, live_site(tree, self.host))
         recorder = Recorder(self._store, writer, tree, self._chores, interval=self._interval, now=now)
         self._followed[found] = followed = Followed(recorder, log_dir)
+        self._sessions[log_dir.parent] = None
+        if self._feed:
+            self._feed.follow(recorder, self.host)
         if self._has_ended(found, now):
             followed.is_old, followed.signature = True, signature_of(log_dir)
             recorder.end(ENDED, now)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -32,6 +32,9 @@ class Harvest:
         self.transcriber = Transcriber(tree, writer)
         self.changed_at = now
         self.denied: dict[str, str] = {}  # What we may not read, and why.
+        # Told of every file once its past is known, and then of each that changes, before it is read.
+        self.tap: Callable[[Iterable[Follower], float], None] | None = None
+        self._has_resumed = False
         self._writer = writer
         self._followers: dict[LogFile, Follower] = {}
         self._waiting: set[Follower] = set()
@@ -104,6 +107,9 @@ class Harvest:
                 unclaimed[name].remove(stream)
                 follower.resume(replace(stream, inode=follower.file.inode, whole=False))
                 continued.add(name)
+        self._has_resumed = True
+        if self.tap:
+            self.tap(self._followers.values(), now)
         for name, follower in oldest.items():
             if self.transcriber.withholds(follower.file):
                 continue
@@ -160,6 +166,8 @@ class Harvest:
             self._waiting.add(follower)
             if self.tree.hints.partial and now - file.modified_ns / 1e9 < _RECENT:
                 self._recent.add(follower)
+        if self.tap and self._has_resumed:
+            self.tap((self._followers[file] for file in changes.touched), now)
         for path, reason in changes.skipped.items():
             self._declare("skipped", reason, path)
         for path, reason in changes.denied.items():

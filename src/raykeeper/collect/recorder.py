@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from raykeeper.archive.catalog import summarise
 from raykeeper.archive.keys import RunKey
-from raykeeper.archive.records import Life, Seal, Stream
+from raykeeper.archive.records import Life, Seal, Stream, Summary
 from raykeeper.archive.segment import SegmentBuilder
 from raykeeper.archive.store import Store
 from raykeeper.archive.writer import Writer
 from raykeeper.collect.chores import Chore, Chores
 from raykeeper.collect.harvest import Harvest
+from raykeeper.collect.housekeeping import Housekeeping
 from raykeeper.collect.notes import Notes
+from raykeeper.collect.pacing import Pace
 from raykeeper.collect.resuming import Past, read_past
 from raykeeper.collect.roster import Roster
 from raykeeper.collect.sites import node_ids_in
 from raykeeper.collect.tree import LogTree
-from raykeeper.host.memory import return_free_memory
 
-_SUMMARY_SPACING = 2.0
-_SHORTEST_BEAT, _FLUSHES_A_BEAT = 10.0, 8
+_LONGEST_FIRST_WAIT = 4.0
+_STALLED, _LONG_STALLED = 2.0, 10.0  # Seconds in which the store has not taken a segment.
 
 
 class Recorder:
@@ -40,30 +40,25 @@ class Recorder:
         self.stored_at = now  # All that was written before this time is stored.
         self.held = 0  # Bytes of the segment on its way to the store.
         self.gaps = 0
-        self.pruned = False
+        self._store = store
         self._writer = writer
         self._chores = chores
         self._interval = interval
-        self._life = Life(
-            writer=writer.id,
-            site=writer.site,
-            started=now,
-            time=now,
-            beat=max(_SHORTEST_BEAT, _FLUSHES_A_BEAT * interval),
-        )
-        self._flushing, self._publishing, self._merging = Chore(chores), Chore(chores), Chore(chores)
+        self._house = Housekeeping(store, writer, chores, self._summary_at, interval=interval, now=now)
+        self._life = Life(writer=writer.id, site=writer.site, started=now, time=now, beat=self._house.beat)
+        self._flushing = Chore(chores)
+        self._flushes = Pace(chores.chance, now)
+        self._flushes.scatter(now)
+        self._begun = False
         self._past: Past | None = None
         self._unstored: list[Stream] = []
         self._was_sealed = False
-        self._flushed_at, self._pause = now, 0.0
+        self._flushed_at = now
+        self._behind = self._overdue = False
         self._complete_at = now
-        self._published_at = 0.0
-        self._summary_is_stale = False
         self._known_ids: set[int] = set()
         self._ending: Seal | None = None
         self._sealed = self._tidied = False
-        nodes = node_ids_in(tree)
-        self._flushing.start(lambda: setattr(self, "_past", read_past(store, writer.run, writer.site, nodes)))
 
     @property
     def run(self) -> RunKey:
@@ -74,14 +69,17 @@ class Recorder:
         return self._ending is not None
 
     @property
+    def pruned(self) -> bool:
+        return self._house.pruned
+
+    @property
     def saved(self) -> bool:
         """Everything is stored and sealed."""
         return self._sealed and self._flushing.idle
 
     @property
     def done(self) -> bool:
-        merged = self._merging.idle or self._merging.failures > 0
-        return self.saved and self._tidied and self._publishing.idle and merged
+        return self.pruned or (self.saved and self._tidied and self._house.idle)
 
     def end(self, reason: str, now: float, *, early: bool = False) -> None:
         """Store what the files hold now, then seal."""
@@ -92,25 +90,26 @@ class Recorder:
             self._ending, self.progress_at = Seal(now, reason, early), now
 
     def step(self, now: float, *, may_flush: bool = True) -> None:
-        for chore in (self._flushing, self._publishing, self._merging):
-            if chore.tend(now):
-                self.progress_at = now
-        if self._flushing.idle:
-            self.held, self.stored_at, self._unstored = 0, self._complete_at, []
-            if self._past is not None:
-                self._resume(self._past, now)
-        due = not 0 <= now - self._flushed_at < self._pause
-        if self.notes.urgent and self._flushing.idle and may_flush:
-            due, self.notes.urgent = True, False
-        if not self.ending:
-            self.harvest.look(now, closely=due)
-        if due:
-            self._flushed_at, self._pause = now, self._interval * random.uniform(0.8, 1)
-        if not self._flushing.idle:
-            if due and now - self.progress_at > _SHORTEST_BEAT:
+        if self.pruned:
+            return
+        if not self._begun:
+            self._begin(now)
+        self._tend(now)
+        if self._flushes.is_due(now, self._interval):
+            self._flushes.restart(now)
+            due = self._overdue = True
+            if not self._flushing.idle and now - self.progress_at > _LONG_STALLED:
                 self.harvest.shed_deleted_files(now)
-            self._pause = min(self._pause, self._interval / 5)
-        elif (due or self.ending) and may_flush and not self._sealed:
+        else:
+            due = False
+        # A flush out of turn leaves the pace alone: its cause may have struck every node at once.
+        wanted = self._overdue or self._behind or self.notes.urgent or self.ending
+        flushing = wanted and may_flush and self._begun and self._flushing.idle and not self._sealed
+        if flushing:
+            self._overdue = self.notes.urgent = False
+        if not self.ending:
+            self.harvest.look(now, closely=due or flushing)
+        if flushing:
             self._flush(now)
         self._keep_house(now)
 
@@ -121,13 +120,39 @@ class Recorder:
 
     def close(self) -> None:
         self.harvest.tree.close()
-        for chore in (self._flushing, self._publishing, self._merging):
-            self._chores.forget(chore)
+        self._chores.forget(self._flushing)
+        self._house.close()
+
+    def _begin(self, now: float) -> None:
+        """Ask the archive what it has, at a moment of our own."""
+        first_wait = min(self._interval, _LONGEST_FIRST_WAIT)
+        if self.ending or self.notes.urgent or self._flushes.is_due(now, first_wait):
+            store, writer, nodes = self._store, self._writer, node_ids_in(self.harvest.tree)
+            self._begun = self._overdue = True
+            self._flushed_at = now
+            self._flushes.restart(now)
+            self._flushing.start(
+                lambda: setattr(self, "_past", read_past(store, writer.run, writer.site, nodes))
+            )
+
+    def _tend(self, now: float) -> None:
+        if self._house.tend(now):
+            self.progress_at = now
+        if self._flushing.tend(now):
+            self.progress_at = now
+            # A store that was stalled answers everyone at once.
+            if self._past is None and now - self._flushed_at > self._interval + _STALLED:
+                self._flushes.scatter(now)
+                self._overdue = False
+        if self._flushing.idle:
+            self.held, self.stored_at, self._unstored = 0, self._complete_at, []
+            if self._past is not None:
+                self._resume(self._past, now)
 
     def _resume(self, past: Past, now: float) -> None:
         self._past = None
         if past.pruned:
-            self.pruned = self._sealed = self._tidied = True
+            self._house.pruned = self._sealed = self._tidied = True
             return
         self._was_sealed, self.gaps = past.sealed, len(past.gaps)
         self.harvest.resume(past, now)
@@ -139,9 +164,8 @@ class Recorder:
         behind = self.harvest.has_news(now, last=self.ending) and self.harvest.fill(
             builder, now, last=self.ending
         )
-        if behind:
-            self._pause = 0.0
-        else:
+        self._behind, self._flushed_at = behind, now
+        if not behind:
             self._complete_at = now
         self.roster.learn(builder.streams)
         self.gaps += len(builder.gaps)
@@ -159,33 +183,25 @@ class Recorder:
             builder.lives.append(self._life)
         if builder:
             ids = {hash(value) for stream in builder.streams for value in stream.ids.values()}
-            self._summary_is_stale |= bool(builder.lives or builder.gaps or ids - self._known_ids)
+            self._house.summary_is_stale |= bool(builder.lives or builder.gaps or ids - self._known_ids)
             self._known_ids |= ids
             parts = builder.finish()
             self.held = builder.stored_size
             self._flushing.start(lambda: self._writer.append(parts))
 
     def _keep_house(self, now: float) -> None:
+        house = self._house
         if not self._writer.flushes or self._tidied:
             return
-        if self._sealed:
-            if self.saved and self._publishing.idle and (self._merging.idle or self._merging.failures):
-                self._publish(self._life, now)
-                if self._merging.idle:
-                    self._merging.start(lambda: self._writer.merge(last=True))
-                self._tidied = True
-            return
-        self._summary_is_stale |= self.harvest.transcriber.digest.changed
-        wait = max(_SUMMARY_SPACING, self._interval) if self._summary_is_stale else self._life.beat
-        if self._publishing.idle and not 0 <= now - self._published_at < wait:
-            self._publish(replace(self._life, time=max(now, self._life.time)), now)
-        if self._merging.idle and not self.ending and self._writer.wants_merge():
-            self._merging.start(self._writer.merge)
+        if not self._sealed:
+            house.summary_is_stale |= self.harvest.transcriber.digest.changed
+            house.step(now, may_merge=not self.ending)
+        elif self.saved and house.idle:
+            house.finish(now)
+            self._tidied = True
 
-    def _publish(self, life: Life, now: float) -> None:
+    def _summary_at(self, now: float) -> Summary:
+        life = self._life if self._sealed else replace(self._life, time=max(now, self._life.time))
         streams = list(self.harvest.streams())
         counts = summarise(life, streams, flushes=self._writer.flushes, gaps=self.gaps)
-        summary = self.harvest.transcriber.digest.add_to(counts, streams)
-        self._published_at, self._summary_is_stale = now, False
-        self._publishing.start(lambda: self._writer.publish(summary))
-        return_free_memory()
+        return self.harvest.transcriber.digest.add_to(counts, streams)

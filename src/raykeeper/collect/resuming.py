@@ -35,16 +35,7 @@ def read_past(store: Store, run: RunKey, site: str, nodes: Collection[str]) -> P
     ensure_archive(store)
     if is_pruned(store, run):
         return Past(pruned=True)
-    same = [
-        other
-        for other in (relatives(site, store.folders(run.segments)) if nodes else ())
-        if any(
-            node.get("id") in nodes
-            for life in Reader(store, run, [other]).lives.values()
-            for node in life.nodes
-        )
-    ]
-    reader = Reader(store, run, [site, *same])
+    reader = read_directory(store, run, site, nodes)
     last = max(reader.lives.values(), key=lambda life: life.time, default=None)
     seal = last.seal if last else None
     return Past(
@@ -58,6 +49,20 @@ def read_past(store: Store, run: RunKey, site: str, nodes: Collection[str]) -> P
         sealed=seal is not None,
         ended=seal is not None and seal.reason != STOPPED,
     )
+
+
+def read_directory(store: Store, run: RunKey, site: str, nodes: Collection[str]) -> Reader:
+    """A site, with those that hosts of other names made of the same directory."""
+    same = [
+        other
+        for other in (relatives(site, store.folders(run.segments)) if nodes else ())
+        if any(
+            node.get("id") in nodes
+            for life in Reader(store, run, [other]).lives.values()
+            for node in life.nodes
+        )
+    ]
+    return Reader(store, run, [site, *same])
 
 
 def resume_point(generation: Generation) -> Stream:

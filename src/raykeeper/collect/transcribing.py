@@ -26,7 +26,7 @@ from raykeeper.redact.masking import Masker
 
 _BLOCK = 512 << 10
 _MOST_OPEN_STREAMS = 32  # Each holds 64 KiB for its fingerprint.
-_UNREADABLE = Gap("unparsed", "Some lines of Ray's export files could not be understood, and were left out.")
+UNREADABLE = Gap("unparsed", "Some lines of Ray's export files could not be understood, and were left out.")
 _TASKS = msgspec.json.Encoder()
 
 
@@ -45,6 +45,11 @@ def transcribed_so_far(reader: Reader) -> dict[str, int]:
         for (channel, name), generations in reader.generations.items()
         if channel == STATE_CHANNEL
     }
+
+
+def records_name(kind: str, first_lines: bytes) -> str:
+    """The first line has a random id, so this names an export file in any copy and after any rotation."""
+    return f"{kind}/" + hashlib.sha256(first_lines.partition(b"\n")[0]).hexdigest()[:16]
 
 
 @dataclass(slots=True)
@@ -92,12 +97,11 @@ class Transcriber:
         while cursor.offset < file.size:
             if is_full(builder):
                 return False
-            lines = _whole_lines(descriptor, cursor.offset)
+            lines = whole_lines(descriptor, cursor.offset)
             if not lines:
                 break
             if kind and not cursor.name:
-                # The first line has a random id, so this names the file in any copy and after any rotation.
-                cursor.name = f"{kind}/" + hashlib.sha256(lines.partition(b"\n")[0]).hexdigest()[:16]
+                cursor.name = records_name(kind, lines)
                 cursor.offset, self.has_exports = self.done_before.get(cursor.name, 0), True
                 if cursor.offset:
                     continue
@@ -130,7 +134,7 @@ class Transcriber:
                 self.digest.see_row(kind, row)
             records = b"".join(json_line(Observation(*pair)) for pair in rows)
         if was_readable and self._reader.unreadable:
-            builder.gaps.append(_UNREADABLE)
+            builder.gaps.append(UNREADABLE)
         stream = self._streams.pop(cursor.name, None) or RecordStream(
             self._writer, STATE_CHANNEL, cursor.name
         )
@@ -140,7 +144,7 @@ class Transcriber:
             del self._streams[next(iter(self._streams))]
 
 
-def _whole_lines(descriptor: int, offset: int) -> bytes:
+def whole_lines(descriptor: int, offset: int) -> bytes:
     """Nothing while the next line is half written. One that is absurdly long comes in unreadable parts."""
     for size in (_BLOCK, MAX_FRAME):
         data = os.pread(descriptor, size, offset)

@@ -23,7 +23,7 @@ def is_held(session: int) -> bool:
             return True
     with contextlib.suppress(FileNotFoundError), opened(LOGS, session) as logs:
         names = [n for n in os.listdir(logs) if parse_log_name(n).kind in (GCS_PROGRAM, RAYLET_PROGRAM)]
-        return any(_is_being_written(name, logs) for name in names)
+        return any(is_being_written(name, logs) for name in names)
     return False
 
 
@@ -62,7 +62,7 @@ def _is_bound(name: str, folder: int) -> bool:
     return code != errno.ECONNREFUSED
 
 
-def _is_being_written(name: str, folder: int) -> bool:
+def is_being_written(name: str, folder: int) -> bool:
     """The kernel grants a read lease only on a file that nobody has open for writing."""
     try:
         descriptor = open_regular(name, folder)

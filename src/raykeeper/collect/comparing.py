@@ -1,0 +1,100 @@
+"""Proves that the archive holds a log directory, by reading it back and comparing every byte."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from raykeeper.archive.catalog import is_pruned
+from raykeeper.archive.generations import Generation
+from raykeeper.archive.keys import RunKey
+from raykeeper.archive.reader import Reader
+from raykeeper.archive.records import FILE_CHANNEL, escape_path
+from raykeeper.archive.store import Store
+from raykeeper.collect.resuming import read_directory
+from raykeeper.collect.sites import live_site, node_ids_in
+from raykeeper.collect.transcribing import UNREADABLE, records_name, transcribed_so_far, whole_lines
+from raykeeper.collect.tree import Descriptors, LogFile, LogTree
+from raykeeper.collect.watching import Watcher
+from raykeeper.errors import DamageError
+from raykeeper.history.accounts import STATE_CHANNEL
+from raykeeper.raycompat.export_files import exported_kind
+from raykeeper.raycompat.layout import logical_name
+
+PRUNED = "Its run was pruned, so the archive does not have it."
+_OPEN_AT_ONCE = 32
+
+
+def find_shortfall(store: Store, run: RunKey, log_dir: Path, host: str) -> str | None:
+    """The first thing that the archive lacks, as a sentence. Raises where that cannot be found out."""
+    if is_pruned(store, run):
+        return PRUNED
+    with contextlib.closing(LogTree(log_dir, Watcher(enabled=False), Descriptors(_OPEN_AT_ONCE))) as tree:
+        changes = tree.look_at_all()
+        for path, reason in (changes.skipped | changes.denied).items():
+            if not _holds_no_data(log_dir / path):
+                return f"{path} is not archived. {reason}"
+        reader = read_directory(store, run, live_site(tree, host), node_ids_in(tree))
+        if reader.damage:
+            return reader.damage[0]
+        try:
+            return _first_missing(reader, tree)
+        except DamageError as error:
+            return str(error).partition("\n")[0]
+
+
+def _first_missing(reader: Reader, tree: LogTree) -> str | None:
+    transcribed = {} if UNREADABLE in reader.gaps else transcribed_so_far(reader)
+    copies = {file: _copies_of(reader, file) for file in tree.files.values()}
+    claimed: set[str] = set()  # Two files with equal bytes need two copies.
+    # In the archive's order, since small files share a frame.
+    for file in sorted(copies, key=lambda file: _position(copies[file])):
+        descriptor = tree.descriptor_of(file)
+        if descriptor is None:
+            return f"{file.path} cannot be read."
+        free = (copy for copy in copies[file] if copy.longest.id not in claimed)
+        if equal := next((copy for copy in free if _is_equal(reader, copy, descriptor)), None):
+            claimed.add(equal.longest.id)
+        elif not _is_transcribed(reader, transcribed, file, descriptor):
+            return (
+                f"{file.path} {'differs from its copy' if copies[file] else 'is not whole'} in the archive."
+            )
+    return None
+
+
+def _copies_of(reader: Reader, file: LogFile) -> list[Generation]:
+    stored = reader.generations.get((FILE_CHANNEL, escape_path(logical_name(file.path)[0])), [])
+    return sorted(
+        (one for one in stored if one.size == file.size), key=lambda one: file.inode not in one.inodes
+    )
+
+
+def _position(copies: list[Generation]) -> tuple[str, int]:
+    extents = copies[0].extents if copies else []
+    return (extents[0].segment.key, extents[0].piece.frame) if extents else ("", 0)
+
+
+def _is_equal(reader: Reader, copy: Generation, descriptor: int) -> bool:
+    offset = 0
+    for chunk in reader.read(copy):
+        if os.pread(descriptor, len(chunk), offset) != chunk:
+            return False
+        offset += len(chunk)
+    return offset == os.fstat(descriptor).st_size
+
+
+def _is_transcribed(reader: Reader, transcribed: dict[str, int], file: LogFile, descriptor: int) -> bool:
+    """An export file is archived as masked records. They must cover it to its end, and be readable."""
+    kind = exported_kind(file.path)
+    if kind is None or not file.size:
+        return kind is not None
+    name = records_name(kind, whole_lines(descriptor, 0))
+    return transcribed.get(name) == file.size and all(
+        sum(map(len, reader.read(records))) == records.size
+        for records in reader.generations[STATE_CHANNEL, name]
+    )
+
+
+def _holds_no_data(path: Path) -> bool:
+    return path.is_symlink() or path.is_fifo() or path.is_socket()
