@@ -171,7 +171,7 @@ def _print(results: Search, options: dict[str, Any]) -> bool:
     naming = options["having"] or options["lacking"]
 
     def listed(tally: Tally) -> bool:
-        return not naming or bool(tally.lines) != options["lacking"]
+        return bool(tally.lines) != options["lacking"] if naming else options["max_count"] != 0
 
     if naming or options["count"]:
         output = report.tallies(filter(listed, results.counts()), numbers=not naming)

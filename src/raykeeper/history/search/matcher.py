@@ -36,6 +36,7 @@ class Matcher:
         self._needs = translation.needs
         self._fold = query.ignore_case
         self._words = query.whole_word and not query.whole_line
+        self._text = None if query.whole_word or query.whole_line else translation.text
         self._probes: list[Any] = []
         self._frames = itertools.count()
         regex, exact = translation.regex, translation.exact
@@ -100,6 +101,14 @@ class Matcher:
         yield from self._every(data, at, end)
 
     def _every(self, data: bytes, at: int, end: int) -> Iterator[Span]:
+        if self._text:
+            # A call to RE2 costs ten times as much as one to `find`.
+            text, (seen, shift) = self._text, (data[at:end].lower(), at) if self._fold else (data, 0)
+            find, rfind, at, end = seen.find, seen.rfind, at - shift, end - shift
+            while (position := find(text, at, end)) >= 0:
+                first, at = rfind(b"\n", at, position) + 1 or at, find(b"\n", position) + 1
+                yield first + shift, at + shift
+            return
         search = self._in_line.search
         while at < end and (match := search(data, at, end - 1)):
             position = match.start()

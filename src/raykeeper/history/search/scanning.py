@@ -15,6 +15,7 @@ from raykeeper.history.search.query import Query
 # Consecutive lines: their offset in the file, how many lines of the scan precede them, their bytes,
 # and whether they are selected. The others may turn out to be context.
 Block = tuple[int, int, bytes, bool]
+_Part = tuple[int, int, bool]  # The same, as positions in a frame.
 
 
 class Cut(NamedTuple):
@@ -67,7 +68,10 @@ def scan(query: Query, data: bytes, cut: Cut, *, counting: bool) -> Scan:
     if counting:
         return Scan(head, tail, [], sum(data.count(b"\n", *span) for span in spans), 0)
     blocks, lines, counted_to = [], 0, start
-    for first, last, selected in _with_context(query, data, start, end, _joined(spans)):
+    parts = _joined(spans)
+    for first, last, selected in (
+        _with_context(query, data, start, end, parts) if query.after or query.before else parts
+    ):
         if query.numbered:
             lines, counted_to = lines + data.count(b"\n", counted_to, first), first
         blocks.append((first + shift, lines, data[first:last], selected))
@@ -96,34 +100,31 @@ def _between(spans: Iterable[Span], at: int, end: int) -> Iterator[Span]:
         at = last
 
 
-def _joined(spans: Iterable[Span]) -> Iterator[Span]:
+def _joined(spans: Iterable[Span]) -> Iterator[_Part]:
     start = end = 0
     for first, last in spans:
         if first != end:
             if end:
-                yield start, end
+                yield start, end, True
             start = first
         end = last
     if end:
-        yield start, end
+        yield start, end, True
 
 
-def _with_context(
-    query: Query, data: bytes, at: int, end: int, spans: Iterable[Span]
-) -> Iterator[tuple[int, int, bool]]:
+def _with_context(query: Query, data: bytes, at: int, end: int, parts: Iterable[_Part]) -> Iterator[_Part]:
     """Both ends of the scan get context too, in case a line just outside it is selected."""
-    for first, last in itertools.chain(spans, [(end, end)]):
-        if query.after or query.before:
-            after, before = at, first
-            for _ in range(query.after):
-                if after == first:
-                    break
-                after = data.index(b"\n", after) + 1
-            for _ in range(query.before):
-                if before == after:
-                    break
-                before = data.rfind(b"\n", after, before - 1) + 1 or after
-            yield from ((low, high, False) for low, high in ((at, after), (before, first)) if low < high)
+    for first, last, _ in itertools.chain(parts, [(end, end, True)]):
+        after, before = at, first
+        for _line in range(query.after):
+            if after == first:
+                break
+            after = data.index(b"\n", after) + 1
+        for _line in range(query.before):
+            if before == after:
+                break
+            before = data.rfind(b"\n", after, before - 1) + 1 or after
+        yield from ((low, high, False) for low, high in ((at, after), (before, first)) if low < high)
         if first < last:
             yield first, last, True
         at = last

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.search.matcher import Span, matcher_for
 from raykeeper.history.search.query import Hit, Query
-from raykeeper.history.search.scanning import Scan
+from raykeeper.history.search.scanning import Block, Scan
 
 
 class Stitcher:
@@ -37,8 +37,7 @@ class Stitcher:
             self._unfinished.append(scan.head)
             yield from self._finish_line()
             self.selected = min(self._limit, self.selected + scan.selected)
-            for offset, preceding, lines, selected in scan.blocks:
-                yield from self._take(offset, self._line + preceding, lines, selected=selected)
+            yield from self._take(scan.blocks)
             self._line += scan.lines
             self._unfinished_at = end - len(scan.tail)
         if scan.tail:
@@ -58,28 +57,31 @@ class Stitcher:
         if self._counting:
             self.selected = min(self._limit, self.selected + selected)
         else:
-            yield from self._take(offset, self._line, line, selected=selected)
+            yield from self._take([(offset, 0, line, selected)])
         self._line += 1
 
-    def _take(self, offset: int, first: int, lines: bytes, *, selected: bool) -> Iterator[Hit]:
-        if offset != self._next_offset:
-            self._before.clear()
-            self._owed = 0
-        self._next_offset = offset + len(lines)
-        log, path, numbered = self._log, self._path, self._query.numbered
-        for number, text in enumerate(lines.split(b"\n")[:-1], first):
-            line = number if numbered else None
-            if selected and self.selected < self._limit:
-                while self._before:
-                    yield self._before.popleft()
-                self.selected += 1
-                self._owed = self._query.after
-                yield Hit(log, path, line, offset, text, False)
-            elif self._owed:
-                self._owed -= 1
-                yield Hit(log, path, line, offset, text, True)
-            elif self.selected >= self._limit:
-                return
-            else:
-                self._before.append(Hit(log, path, line, offset, text, True))
-            offset += len(text) + 1
+    def _take(self, blocks: Iterable[Block]) -> Iterator[Hit]:
+        log, path, before, limit = self._log, self._path, self._before, self._limit
+        numbered, after = self._query.numbered, self._query.after
+        for offset, preceding, lines, selected in blocks:
+            if offset != self._next_offset:
+                before.clear()
+                self._owed = 0
+            self._next_offset = offset + len(lines)
+            line = self._line + preceding if numbered else None
+            for text in lines[:-1].split(b"\n"):
+                if selected and self.selected < limit:
+                    while before:
+                        yield before.popleft()
+                    self.selected += 1
+                    self._owed = after
+                    yield Hit(log, path, line, offset, text, False)
+                elif self._owed:
+                    self._owed -= 1
+                    yield Hit(log, path, line, offset, text, True)
+                elif self.selected >= limit:
+                    return
+                elif before.maxlen:
+                    before.append(Hit(log, path, line, offset, text, True))
+                offset += len(text) + 1
+                line = line and line + 1

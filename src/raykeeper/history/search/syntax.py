@@ -114,10 +114,14 @@ class _Parser:
 
     def _branch(self, depth: int) -> Translation:
         parts: list[Translation] = []
+        stacked = 0
         while self._at < len(self._pattern) and not self._sees("|") and not (depth and self._sees(")")):
             # With nothing before it, a repeat is text in a basic pattern, and void in an extended one.
             leading = not parts or (len(parts) == 1 and parts[0].regex == "^")
             repeat = None if leading and not self._extended else self._repeat()
+            stacked = stacked + 1 if repeat else 0
+            if stacked > _MOST_DEPTH:
+                raise ValueError(f"it has more than {_MOST_DEPTH} repeats in a row")
             if repeat is None:
                 parts.append(self._atom(depth, first=not parts))
             elif parts:
