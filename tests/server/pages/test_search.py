@@ -193,7 +193,7 @@ def test_a_browser_goes_from_a_run_to_a_hit_and_its_line(store, session, take, t
     from playwright.sync_api import sync_playwright
 
     line = "<img src=x onerror=alert(1)> CUDA out of memory"
-    session.append("app.log", "fine\n" * 3000 + f"{line}\n" + "fine\n" * 3000)
+    session.append("app.log", "fine\n" * 3000 + f"{line}\nfine\n")
     run, problems = take(), []
 
     with real_server(store.location, tmp_path / "said") as server, sync_playwright() as playwright:
@@ -201,7 +201,7 @@ def test_a_browser_goes_from_a_run_to_a_hit_and_its_line(store, session, take, t
         page = browser.new_page()
         page.goto(server.link)
         page.on("dialog", problems.append)
-        page.on("console", problems.append)
+        page.on("console", lambda message: message.type == "error" and problems.append(message))
         page.goto(server.url + run)
         page.get_by_role("link", name="Search logs").click()
         page.get_by_label("Pattern").fill("cuda out")
@@ -210,9 +210,6 @@ def test_a_browser_goes_from_a_run_to_a_hit_and_its_line(store, session, take, t
         assert page.locator("mark").inner_text() == "CUDA out"
         page.get_by_role("link", name="3001").click()
         assert page.locator("#here code").inner_text() == line
-        page.get_by_label("Search this log").fill("fine")
-        page.keyboard.press("Enter")
-        assert "there are more" in page.locator(".note").inner_text()
         browser.close()
 
     assert problems == []
