@@ -1,10 +1,8 @@
 """The cost of a whole process, start-up included."""
 
-import os
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,14 +20,22 @@ class Cost(NamedTuple):
     peak_mib: float
 
 
+# A child's peak memory starts at its parent's size, so the parent has to be small.
+_LAUNCHER = """
+import os, sys, time
+quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
+started = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
+print(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
 def cost_of(*argv: object) -> Cost:
-    started = time.perf_counter()
-    process = subprocess.Popen(list(map(str, argv)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise RuntimeError(f"{argv} exited with {process.returncode}")
-    return Cost(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+    done = subprocess.run([sys.executable, "-S", "-c", _LAUNCHER, *map(str, argv)], stdout=subprocess.PIPE)
+    if done.returncode:
+        raise RuntimeError(f"{argv} exited with {done.returncode}")
+    return Cost(*map(float, done.stdout.split()))
 
 
 def median_wall(*argv: object, times: int = 9) -> float:
