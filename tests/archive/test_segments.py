@@ -13,7 +13,7 @@ from raykeeper.archive.location import ensure_archive
 from raykeeper.archive.merging import FULL_SEGMENT, Stored, plan_merge
 from raykeeper.archive.reader import Reader
 from raykeeper.archive.records import MAX_FRAME, Span, Stream
-from raykeeper.archive.segment import SegmentBuilder
+from raykeeper.archive.segment import SegmentBuilder, read_segment
 from raykeeper.archive.writer import Writer
 from raykeeper.errors import DamageError, StoreError, StoreRefusedError
 from tests.doubles.stores import fail
@@ -89,6 +89,23 @@ def test_merging_catches_up_after_falling_far_behind(store):
         log.writer.merge()
     assert len(log.segments()) < 16
     assert b"".join(read(Reader(store, RUN, ["s"]))) == log.content
+
+
+@pytest.mark.parametrize(("chatty_files", "kept"), [(1, 100), (200, 20)])
+def test_merging_thins_the_marks_of_chatty_files_and_only_when_there_are_many(store, chatty_files, kept):
+    writer = Log(store, fan_in=2).writer
+    for start in (0, 50):
+        builder = SegmentBuilder()
+        for stream, lines in [("quiet", 5), *((f"chatty{n}", 50) for n in range(chatty_files))]:
+            offset = start * lines // 50
+            builder.add(stream, offset, b"\n" * lines, [(offset + n + 1, start + n) for n in range(lines)])
+        writer.append(builder.finish())
+    writer.merge()
+
+    (entry,) = store.entries("runs")
+    pieces = {piece.stream: piece for piece in read_segment(store, entry.key, entry.size).contents.pieces}
+    assert (len(pieces["quiet"].marks), len(pieces["chatty0"].marks)) == (10, kept)
+    assert all(piece.marks[-1][0] == piece.end for piece in pieces.values())
 
 
 def test_sources_are_kept_until_the_merged_segment_is_stored(store):

@@ -23,7 +23,7 @@ from raykeeper.errors import DamageError, MissingObjectError, PrunedError, Store
 
 _SILENCE_WITHOUT_A_BEAT = 120.0
 _ABANDONED_PUT = 86400.0
-_SITES_AT_ONCE = 4  # Each may hold some 50 MiB.
+_SITES_AT_ONCE = 4  # Each may hold some 80 MiB.
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -15,8 +16,18 @@ from raykeeper.archive.store import Store
 FULL_SEGMENT = 64 << 20
 FAN_IN = 16
 MOST_SOURCES = 256
-_SORTING_WINDOW = 8 << 20
-_MOST_MARKS = 256
+_MOST_MARKS, _FEWEST_MARKS = 256, 2
+# A mark takes about five stored bytes, as much as half a line. A few thousand cost too little to drop.
+_BYTES_A_MARK, _MARKS_ALWAYS_KEPT = 1 << 10, 4096
+
+
+class _Effort(NamedTuple):
+    window: int  # Bytes that are regrouped at a time.
+    fine_frame: int  # A frame of one file that is this large is copied as it is.
+
+
+# A collector shares its machine with Ray. A compactor can afford the memory for longer frames.
+_WRITER, _COMPACTOR = _Effort(8 << 20, OWN_FRAME), _Effort(32 << 20, MAX_FRAME // 2)
 
 
 class Stored(NamedTuple):
@@ -102,6 +113,7 @@ def merged_bytes(store: Store, sources: Sequence[Segment], covers: Sequence[Span
     lives: dict[str, Life] = {life.writer: life for life in told}
     # Only a snapshot's own writer can know that nobody has built on it.
     dropped = set() if covers else _superseded(streams.values())
+    effort = _COMPACTOR if covers else _WRITER
     builder = SegmentBuilder()
     builder.streams = [stream for stream in streams.values() if stream.id not in dropped]
     builder.lives = list(lives.values())
@@ -117,15 +129,15 @@ def merged_bytes(store: Store, sources: Sequence[Segment], covers: Sequence[Span
                 by_frame[piece.frame].append(piece)
         for number, pieces in sorted(by_frame.items()):
             raw_size = source.contents.frames[number].raw
-            if len(pieces) == 1 and pieces[0].length == raw_size >= OWN_FRAME:
+            if len(pieces) == 1 and pieces[0].length == raw_size >= effort.fine_frame:
                 builder.add_frame(source.stored_frame(store, number), raw_size, pieces)
             else:
                 window.add(pieces, source.frame(store, number))
-                if window.size >= _SORTING_WINDOW:
+                if window.size >= effort.window:
                     window.empty_into(builder)
             yield from builder.drain()
     window.empty_into(builder)
-    yield from builder.finish()
+    yield from builder.finish(tightly=True)
 
 
 def _joined(spans: Iterable[Span]) -> list[Span]:
@@ -171,13 +183,23 @@ class _SortingWindow:
             self.size += piece.length
 
     def empty_into(self, builder: SegmentBuilder) -> None:
+        counts = [len(stretch.marks) for stretches in self._stretches.values() for stretch in stretches]
+        most = _fair_share(counts, max(_MARKS_ALWAYS_KEPT, self.size // _BYTES_A_MARK))
         for stream in sorted(self._stretches, key=lambda stream: self._names.get(stream, "")):
             for stretch in self._stretches.pop(stream):
-                builder.add(stream, stretch.offset, bytes(stretch.data), _thinned(stretch.marks))
+                builder.add(stream, stretch.offset, bytes(stretch.data), _thinned(stretch.marks, most))
         self.size = 0
 
 
-def _thinned(marks: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def _fair_share(counts: Sequence[int], allowance: int) -> int:
+    """The most marks that a piece may keep, if those that have the most lose theirs first."""
+    limits = range(_FEWEST_MARKS + 1, _MOST_MARKS + 1)
+    return _FEWEST_MARKS + bisect.bisect(
+        limits, allowance, key=lambda most: sum(min(n, most) for n in counts)
+    )
+
+
+def _thinned(marks: list[tuple[int, int]], most: int) -> list[tuple[int, int]]:
     """Keep evenly spaced marks, always with the last, so that an index stays small however slow the log."""
-    step = -(-len(marks) // _MOST_MARKS) or 1
+    step = -(-len(marks) // most) or 1
     return marks[::-step][::-1]

@@ -25,6 +25,7 @@ _FOOTER_MAGIC = b"raykeep\n"
 _FIRST_READ = 64 << 10
 # Below this, files share a frame: small frames compress badly.
 OWN_FRAME = 512 << 10
+_TIGHT_LEVEL = 9
 
 
 class _Codecs(threading.local):
@@ -51,8 +52,11 @@ def _decompress(data: bytes, limit: int, where: str) -> bytes:
         raise DamageError(f"{where} is damaged: {error}.") from None
 
 
-def pack(record: object) -> bytes:
-    return _compress(msgspec.json.encode(record))
+def pack(record: object, *, tightly: bool = False) -> bytes:
+    text = msgspec.json.encode(record)
+    if tightly:
+        return zstandard.ZstdCompressor(level=_TIGHT_LEVEL, write_checksum=True).compress(text)
+    return _compress(text)
 
 
 def unpack(data: bytes, kind: type[_Record], where: str) -> _Record:
@@ -102,9 +106,11 @@ class SegmentBuilder:
         output, self._output = self._output, []
         return output
 
-    def finish(self) -> list[bytes]:
+    def finish(self, *, tightly: bool = False) -> list[bytes]:
+        """`tightly` spends more time on the index, which is much of a short run's size."""
         self._close_shared_frame()
-        index = pack(Index(self._frames, self._pieces, self.streams, self.gaps, self.lives, self.covers))
+        contents = Index(self._frames, self._pieces, self.streams, self.gaps, self.lives, self.covers)
+        index = pack(contents, tightly=tightly)
         header = _SKIPPABLE.pack(_SKIPPABLE_MAGIC, len(index) + _FOOTER.size)
         return [*self.drain(), header + index + _FOOTER.pack(len(index), FORMAT, _FOOTER_MAGIC)]
 
