@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import (
     bundle,
     collector,
+    cost,
     failover,
     grep,
     machines,
@@ -18,6 +19,7 @@ from benchmarks import (
     redaction,
     scale,
     serving,
+    size,
     state,
     supervisor,
 )
@@ -28,7 +30,11 @@ BENCHMARKS = {
     "cpu": collector.cpu,
     "memory": collector.memory,
     "idle": collector.idle,
+    "files": collector.many_files,
+    "stdout": collector.stdout,
     "objects": collector.objects,
+    "size": size.stored,
+    "cost": cost.per_node_day,
     "reading": reading.latency,
     "merge": merging_logs.speed,
     "lookup": scale.lookup,
