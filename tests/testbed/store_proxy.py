@@ -65,7 +65,9 @@ class StoreProxy:
         self._chance = random.Random(seed)
         self._traffic = Traffic()
         self._counting = threading.Lock()
-        self._at_once = 0
+        #: Requests that are waiting now.
+        self.at_once = 0
+        self._tasks: set[asyncio.Task[None]] = set()
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._thread = threading.Thread(
@@ -98,16 +100,18 @@ class StoreProxy:
 
     async def _serve(self, reader: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
         store = _Upstream(self._store.hostname, self._store.port)
+        self._tasks.add(task := asyncio.current_task())  # asyncio forgets it once the client has gone.
+        task.add_done_callback(self._tasks.discard)
         try:
             with contextlib.suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
                 while True:
                     head = await reader.readuntil(_HEAD_END)
                     body = await _read_body(reader, head)
-                    self._at_once += 1
+                    self.at_once += 1
                     try:
                         await self._answer(head, body, store, client)
                     finally:
-                        self._at_once -= 1
+                        self.at_once -= 1
         finally:
             store.close()
             _reset(client)
@@ -119,7 +123,7 @@ class StoreProxy:
             self._traffic.requests[kind] += 1
             self._traffic.uploaded[kind] += len(body)
             self._traffic.faults.update([fault] if fault else [])
-            self._traffic.most_at_once = max(self._traffic.most_at_once, self._at_once)
+            self._traffic.most_at_once = max(self._traffic.most_at_once, self.at_once)
         if delay := self.latency + (self._chance.uniform(0, faults.longest_stall) if fault == "stall" else 0):
             await asyncio.sleep(delay)
         if fault in ("outage", "reset_before"):
