@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import shutil
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from tests.doubles.recording import Clock, SteppedRecorder
 from tests.doubles.sessions import Session
 from tests.testbed.waiting import wait_until
 
+_MERGE_WAIT = 6  # With the quiet around it, longer than a collector puts a merge off.
 _BARE_LOOP = """
 import pathlib, sys, zstandard
 compressor = zstandard.ZstdCompressor(level=3)
@@ -58,6 +60,8 @@ def _collect_live(scratch: Path, logs: Path) -> Cost:
     size = sum(path.stat().st_size for path in logs.iterdir())
     os.utime(next(logs.iterdir()))
     with running(*_collect(scratch)) as process:
+        _wait_until_quiet(process)
+        time.sleep(_MERGE_WAIT)
         _wait_until_quiet(process)
         cost = Cost(0, cpu_seconds(process), mib(f"/proc/{process.pid}/status", "VmHWM"))
     if _archived(scratch) != size:
@@ -125,6 +129,39 @@ def idle(scratch: Path) -> Figures:
                 f"{files:,} files",
                 f"{share:.2%} of a core, {mib(f'/proc/{process.pid}/status', 'VmRSS'):.0f} MiB",
             )
+
+
+def many_files(scratch: Path) -> Figures:
+    logs = corpus.log_dir(scratch / "ray")
+    content, made, before = corpus.text(0, 2000), 0, None
+    for files in (500, 5000, 50_000):
+        for number in range(made, made := files):
+            (logs / corpus.worker_log(number)).write_bytes(b":job_id:02000000\n" + content)
+        costs = [cost_of(*_collect(scratch, "--once")) for _ in range(3)]
+        cpu = statistics.median(cost.cpu for cost in costs)
+        growth = f", {cpu / before:.1f}x for ten times the files" if before else ""
+        yield f"{files:,} files of 2 kB", f"{cpu:.2f} CPU s{growth}, peak {costs[0].peak_mib:.0f} MiB"
+        before = cpu
+
+
+def stdout(scratch: Path) -> Figures:
+    logs = corpus.log_dir(scratch / "ray")
+    texts = [corpus.text(number, 5_000_000) for number in range(20)]
+    for number, text in enumerate(texts):
+        (logs / corpus.worker_log(number)).write_bytes(text)
+    lines = sum(text.count(b"\n") for text in texts)
+    del texts
+    plain, fed = (cost_of(*_collect(scratch, "--once", *more)).cpu for more in ((), ("--stdout",)))
+    yield (
+        "100 MB with --stdout",
+        f"{fed / plain:.1f}x the CPU, {lines / (fed - plain):,.0f} lines a CPU second",
+    )
+    with running(*_collect(scratch, "--stdout"), stdout=subprocess.PIPE) as process:
+        _wait_until_quiet(process)
+        yield (
+            "100 MB with --stdout that nobody reads",
+            f"{mib(f'/proc/{process.pid}/status', 'VmRSS'):.0f} MiB",
+        )
 
 
 def objects(scratch: Path) -> Figures:

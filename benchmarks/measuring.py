@@ -43,8 +43,8 @@ def median_wall(*argv: object, times: int = 9) -> float:
 
 
 @contextmanager
-def running(*argv: object) -> Iterator[psutil.Process]:
-    process = subprocess.Popen(list(map(str, argv)), stderr=subprocess.DEVNULL)
+def running(*argv: object, stdout: int | None = None) -> Iterator[psutil.Process]:
+    process = subprocess.Popen(list(map(str, argv)), stdout=stdout, stderr=subprocess.DEVNULL)
     try:
         yield psutil.Process(process.pid)
     finally:

@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING
 
 from raykeeper.archive.records import STOPPED
 from raykeeper.collect.discovery import Signature
-from raykeeper.collect.polling import Poller
 from raykeeper.collect.recorder import Recorder
 from raykeeper.collect.witness import Witness
-from raykeeper.raycompat.dashboard import DASHBOARD_LOG
-from raykeeper.raycompat.layout import GCS_LOG, parse_log_name
+from raykeeper.raycompat.layout import DASHBOARD_LOG, GCS_LOG, parse_log_name
 from raykeeper.raycompat.running import Daemon, versions_of
 from raykeeper.raycompat.vital_signs import may_still_run
 
 if TYPE_CHECKING:
     from raykeeper.collect.pod_watch import PodWatch
+    from raykeeper.collect.polling import Poller
 
 _LAST_LOOK = 3.0
 _STOPPED_BLIND = (
@@ -63,6 +62,8 @@ class Followed:
         harvest = self.recorder.harvest
         files = harvest.tree.files
         if self.poller is None and DASHBOARD_LOG in files:
+            from raykeeper.collect.polling import Poller  # Only a head needs HTTP and TLS in its memory.
+
             with contextlib.suppress(RuntimeError):  # The host is out of threads, for now.
                 self.poller = Poller(harvest.tree, self.recorder.notes, harvest.transcriber, environ, say)
         if self._pods and GCS_LOG in files:

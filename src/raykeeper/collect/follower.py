@@ -119,7 +119,8 @@ class Follower:
         if len(head) < FINGERPRINT_WINDOW:
             head += data[: FINGERPRINT_WINDOW - len(head)]
             ids, labels = describe_log(logical_name(self.file.path)[0], head)
-            stream = replace(stream, ids=ids, labels=labels)
+            if (ids, labels) != (stream.ids, stream.labels):
+                stream = replace(stream, ids=ids, labels=labels)
         if grew and stream.size and stream.size == stream.seen:
             self._grew = True
             stream = replace(stream, snapshot=is_rewritten_in_place(stream.name))

@@ -34,6 +34,7 @@ class Harvest:
         self.denied: dict[str, str] = {}  # What we may not read, and why.
         # Told of every file once its past is known, and then of each that changes, before it is read.
         self.tap: Callable[[Iterable[Follower], float], None] | None = None
+        self.found_ids = False  # Some that a summary may lack. Whoever acts on it clears it.
         self._has_resumed = False
         self._writer = writer
         self._followers: dict[LogFile, Follower] = {}
@@ -137,6 +138,7 @@ class Harvest:
                     self._waiting.discard(follower)
                 else:
                     behind = True
+        self._waiting = set(self._waiting)  # A set keeps the room that it once needed.
         for file in [file for file in self.tree.adrift if self._is_spent(file, now, last)]:
             self._retire(self._followers[file], now)
         builder.streams += self._records
@@ -184,7 +186,7 @@ class Harvest:
         descriptor = self.tree.descriptor_of(follower.file)
         if descriptor is None:
             return True  # It has moved or gone, and the next look finds out which.
-        before = follower.stream
+        before, told = follower.stream, follower.stream.ids if follower.announced else {}
         try:
             if not self.transcriber.take(follower.file, descriptor, builder, now):
                 return False
@@ -194,6 +196,7 @@ class Harvest:
             self._declare("failed", f"Reading it failed: {error.strerror}.", follower.file.path)
             return True
         finally:
+            self.found_ids |= follower.announced and follower.stream.ids != told
             if follower.stream.id != before.id and not before.snapshot:
                 self._retired.append(before)
 

@@ -56,7 +56,6 @@ class Recorder:
         self._flushed_at = now
         self._behind = self._overdue = False
         self._complete_at = now
-        self._known_ids: set[int] = set()
         self._ending: Seal | None = None
         self._sealed = self._tidied = False
 
@@ -182,9 +181,8 @@ class Recorder:
             self._life = replace(life, time=max(now, life.time))
             builder.lives.append(self._life)
         if builder:
-            ids = {hash(value) for stream in builder.streams for value in stream.ids.values()}
-            self._house.summary_is_stale |= bool(builder.lives or builder.gaps or ids - self._known_ids)
-            self._known_ids |= ids
+            self._house.summary_is_stale |= bool(builder.lives or builder.gaps or self.harvest.found_ids)
+            self.harvest.found_ids = False
             parts = builder.finish()
             self.held = builder.stored_size
             self._flushing.start(lambda: self._writer.append(parts))

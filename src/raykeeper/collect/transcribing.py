@@ -21,7 +21,7 @@ from raykeeper.collect.tree import LogFile, LogTree
 from raykeeper.history.accounts import STATE_CHANNEL, Observation
 from raykeeper.raycompat.events import is_event_log, parse_events
 from raykeeper.raycompat.export_files import OWN_EXPORTS_MARKER, ExportReader, exported_kind
-from raykeeper.raycompat.layout import LOGS, logical_name, parse_log_name
+from raykeeper.raycompat.layout import GCS_LOG, LOGS, logical_name, parse_log_name
 from raykeeper.redact.masking import Masker
 
 _BLOCK = 512 << 10
@@ -73,6 +73,7 @@ class Transcriber:
         self._cursors: dict[LogFile, _Cursor] = {}
         self._streams: dict[str, RecordStream] = {}
         self._is_head = False
+        self._files_seen = 0
 
     def withholds(self, file: LogFile) -> bool:
         """Export files hold secrets in clear. They are kept as files only if they are surely the user's own.
@@ -83,7 +84,10 @@ class Transcriber:
             return False
         if OWN_EXPORTS_MARKER in self._tree.files:
             return True
-        self._is_head = self._is_head or any(parse_log_name(p).kind == "gcs_server" for p in self._tree.files)
+        files = self._tree.files
+        if not self._is_head and (len(files) != self._files_seen or GCS_LOG in files):
+            self._files_seen = len(files)
+            self._is_head = any(parse_log_name(path).kind == "gcs_server" for path in files if "gcs" in path)
         return file.size > 0 and not self._is_head
 
     def take(self, file: LogFile, descriptor: int, builder: SegmentBuilder, now: float) -> bool:

@@ -64,6 +64,7 @@ class LogTree:
         self._by_inode: dict[str, LogFile] = {}
         self._folders: dict[str, int] = {}
         self._changes = Changes()
+        self._open: set[LogFile] | None = None  # Kept only once descriptors have run short.
         # Anyone may plant a link in Ray's temp dir, in place of a session or of its logs.
         session = open_folder(str(root.parent))
         try:
@@ -245,9 +246,15 @@ class LogTree:
 
     def _hold(self, file: LogFile, descriptor: int) -> None:
         if self._descriptors.spare <= 0:
-            held = [other for other in self.files.values() if other.descriptor is not None]
+            if self._open is None:
+                self._open = {
+                    one for one in (*self.files.values(), *self.adrift) if one.descriptor is not None
+                }
+            held = [other for other in self._open if not other.gone]
             for idle in heapq.nsmallest(len(held) // 4 + 1, held, key=lambda other: other.modified_ns):
                 self._let_go(idle)
+        if self._open is not None:
+            self._open.add(file)
         file.descriptor = descriptor
         self._descriptors.spare -= 1
 
@@ -255,6 +262,8 @@ class LogTree:
         if file.descriptor is not None:
             os.close(file.descriptor)
             file.descriptor = None
+            if self._open:
+                self._open.discard(file)
             self._descriptors.spare += 1
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import marshal
 import os
 import signal
 import sys
@@ -32,7 +32,7 @@ def start_anchored(
     in `exits`, and that of the command under its own pid.
     """
     theirs, ours = os.pipe()
-    with open(ours, "w") as pipe:
+    with open(ours, "wb") as pipe:
         held = max(theirs, ours, hold) + 1
         try:
             pid = os.posix_spawn(
@@ -52,12 +52,12 @@ def start_anchored(
         if anchor := observe(pid):
             remember(anchor)
         order = {
-            "argv": argv,
+            "argv": list(argv),
             "environment": dict(environment),
             "exits": str(exits),
             "open_files": open_files,
         }
-        json.dump({**order, "hold": [held]}, pipe)
+        pipe.write(marshal.dumps({**order, "hold": [held]}))
 
 
 def is_anchor(arguments: Sequence[str]) -> bool:

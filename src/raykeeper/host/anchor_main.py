@@ -6,7 +6,7 @@ It runs as a script with nothing but the standard library, and exits once it has
 
 import contextlib
 import ctypes
-import json
+import marshal
 import os
 import resource
 import signal
@@ -18,10 +18,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 def main() -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    text = sys.stdin.read()
-    if not text:
+    data = sys.stdin.buffer.read()
+    if not data:
         return  # Our parent died before it had noted our pid.
-    order = json.loads(text)
+    order = marshal.loads(data)  # From our parent, the same Python. JSON would cost 0.5 MiB for life.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     resource.setrlimit(resource.RLIMIT_NOFILE, tuple(order["open_files"]))
     for descriptor in order["hold"]:

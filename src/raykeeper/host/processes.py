@@ -54,7 +54,12 @@ def parse_stat(stat: bytes) -> Process:
 
 def observe(pid: int) -> Process | None:
     try:
-        stat = Path(f"/proc/{pid}/stat").read_bytes()
+        # Supervision calls this all day, and a file object costs more than the read.
+        descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            stat = os.read(descriptor, 4096)
+        finally:
+            os.close(descriptor)
     except OSError:
         return None
     return parse_stat(stat) if stat else None

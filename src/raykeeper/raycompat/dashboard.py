@@ -16,10 +16,10 @@ from urllib.parse import urlencode
 from raykeeper.errors import RaykeeperError
 from raykeeper.host.files import NotRegularError, open_folder, open_regular
 from raykeeper.raycompat.auth import find_token
+from raykeeper.raycompat.layout import DASHBOARD_LOG
 from raykeeper.raycompat.state import Row
 
 ROW_LIMIT = 10_000
-DASHBOARD_LOG = "dashboard.log"
 DOCUMENT_ROUTES = {
     "version": "/api/version",
     "cluster_metadata": "/api/v0/cluster_metadata",

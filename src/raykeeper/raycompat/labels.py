@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -37,6 +38,7 @@ _PATTERNS_BY_KIND = {
 }
 _COMPILED = {kind: [re.compile(p) for p in patterns] for kind, patterns in _PATTERNS_BY_KIND.items()}
 _IDS = ("node", "worker", "job", "submission", "actor")
+_SHARED = ("node", "job", "ip")
 _CONNECT_TO_START = 2.0
 
 
@@ -48,7 +50,8 @@ def describe_log(name: str, head: bytes) -> tuple[dict[str, str], dict[str, str]
         if match := pattern.search(head):
             for key, value in match.groupdict().items():
                 found[key] = found.get(key) or value.decode("ascii")
-    known = {key: value for key, value in found.items() if value}
+    # Thousands of logs name the same job and node.
+    known = {key: sys.intern(value) if key in _SHARED else value for key, value in found.items() if value}
     return (
         {key: value for key, value in known.items() if key in _IDS},
         {key: value for key, value in known.items() if key not in _IDS},

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 LOGS = "logs"
-GCS_LOG = "gcs_server.out"  # Only a head has one.
+GCS_LOG, DASHBOARD_LOG = "gcs_server.out", "dashboard.log"  # Only a head has these.
 EXIT_LOG = "ray_process_exit.log"  # The daemons that `ray start --block` found dead, on newer Ray.
 SOCKETS = "sockets"
 SPILLED_PREFIX = "ray_spilled_objects"
