@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     from raykeeper.history.search.searching import Search, search
     from raykeeper.history.selection import Selection
     from raykeeper.history.state import Page, RunState, TaskLog
+    from raykeeper.history.verifying import Damage, Verified, verify
     from raykeeper.launch.private import PrivateCluster, private_cluster
 
 __all__ = [
     "Archive",
+    "Damage",
     "DamageError",
     "Exported",
     "Finding",
@@ -45,12 +47,14 @@ __all__ = [
     "Tally",
     "TaskLog",
     "Verdict",
+    "Verified",
     "__version__",
     "export",
     "follow",
     "open_archive",
     "private_cluster",
     "search",
+    "verify",
     "why",
     "why_text",
 ]
@@ -69,6 +73,7 @@ _MODULES = {
     "history.search.searching": ("Search", "search"),
     "history.selection": ("Selection",),
     "history.state": ("Page", "RunState", "TaskLog"),
+    "history.verifying": ("Damage", "Verified", "verify"),
     "launch.private": ("PrivateCluster", "private_cluster"),
 }
 

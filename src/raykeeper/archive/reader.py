@@ -6,6 +6,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from raykeeper.archive.frame_cache import FrameCache
 from raykeeper.archive.generations import Extent, Generation, assemble
 from raykeeper.archive.keys import RunKey, SegmentKey, parse_segment_key
 from raykeeper.archive.merging import Stored, outermost
@@ -15,7 +16,6 @@ from raykeeper.archive.store import Store, exists, fetch_each
 from raykeeper.errors import DamageError, MissingObjectError, PrunedError, StoreError
 
 _MOST_RELISTS = 20
-_CACHED_FRAMES = 2
 
 
 class Reader:
@@ -36,7 +36,7 @@ class Reader:
         self._promised = promised or {}
         self._segments: dict[Stored, Segment | DamageError] = {}
         self._by_stream: dict[str, Generation] = {}
-        self._frames: dict[tuple[str, int], bytes] = {}
+        self._frames = FrameCache()
         self.refresh()
 
     def refresh(self) -> bool:
@@ -120,12 +120,8 @@ class Reader:
             problems.append(_missing(generation, start, end, cause))
 
     def _frame(self, extent: Extent) -> bytes:
-        key = extent.segment.key, extent.piece.frame
-        if key not in self._frames:
-            if len(self._frames) >= _CACHED_FRAMES:
-                del self._frames[next(iter(self._frames))]
-            self._frames[key] = extent.segment.frame(self._store, extent.piece.frame)
-        return self._frames[key]
+        segment, number = extent.segment, extent.piece.frame
+        return self._frames.get((segment.key, number), lambda: segment.frame(self._store, number))
 
     def _list(self) -> list[Stored]:
         return outermost(

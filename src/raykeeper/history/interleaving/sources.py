@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from raykeeper.archive.generations import Generation
-from raykeeper.archive.reader import Reader
 from raykeeper.archive.records import MAX_FRAME
 from raykeeper.errors import DamageError, RaykeeperError
 from raykeeper.history.logfile import LogFile
@@ -37,7 +36,6 @@ class Part:
     @classmethod
     def of_log(cls, log: LogFile, tail: int | None = None) -> Part:
         starts = log.starts(tail)
-        release(log.reader)
         return cls(log, [(one, start, one.size) for one, start in zip(log.generations, starts, strict=True)])
 
     @classmethod
@@ -50,18 +48,12 @@ class Part:
         return sum(max(0, end - start) for _, start, end in self.ranges)
 
 
-def release(reader: Reader) -> None:
-    """Each reader keeps its last frames, which is gigabytes over a thousand nodes."""
-    reader._frames.clear()
-
-
 class Spool(contextlib.AbstractContextManager["Spool"]):
     """A slot for each log. The file has no name, so nothing is left of it however the process ends."""
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY)  # noqa: SIM115
         self._size = 0
-        self._reader: Reader | None = None
 
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(OSError):
@@ -71,10 +63,7 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
         self._size += size
         return self._size - size
 
-    def fill(self, slot: int, reader: Reader, chunks: Iterator[bytes]) -> None:
-        if self._reader not in (None, reader):
-            release(self._reader)
-        self._reader = reader
+    def fill(self, slot: int, chunks: Iterator[bytes]) -> None:
         self._file.seek(slot)
         for chunk in chunks:
             try:
@@ -147,7 +136,7 @@ class Source:
                 self._damage.append(str(error))
 
         self._start, self._held = start, 0
-        self._spool.fill(self._slot, reader, chunks())
+        self._spool.fill(self._slot, chunks())
 
 
 class _Marks:

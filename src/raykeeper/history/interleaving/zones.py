@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from raykeeper.errors import DamageError
-from raykeeper.history.interleaving.sources import release
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
 from raykeeper.raycompat.layout import parse_log_name
@@ -43,18 +42,12 @@ class Zones:
 
 def _offset_of(directory: LogDirectory) -> int | None:
     logs = [log for log in directory.logs if log.size]
-    try:
-        for log in logs:
-            if (
-                log.name == LOG_WITH_A_UNIX_TIME
-                and (offset := stated_utc_offset(_sample(log, 0))) is not None
-            ):
-                return offset
-        logs.sort(key=lambda log: parse_log_name(log.name).kind not in ("raylet", "gcs_server"))
-        offsets = map(_offset_at_the_end, logs[:_MOST_SAMPLED])
-        return next((offset for offset in offsets if offset is not None), None)
-    finally:
-        release(directory.reader)
+    for log in logs:
+        if log.name == LOG_WITH_A_UNIX_TIME and (offset := stated_utc_offset(_sample(log, 0))) is not None:
+            return offset
+    logs.sort(key=lambda log: parse_log_name(log.name).kind not in ("raylet", "gcs_server"))
+    offsets = map(_offset_at_the_end, logs[:_MOST_SAMPLED])
+    return next((offset for offset in offsets if offset is not None), None)
 
 
 def _offset_at_the_end(log: LogFile) -> int | None:
