@@ -23,6 +23,7 @@ _MOST_PINNED = 1 << 30
 # Seconds between looks at every file, for each file there is. inotify misses other hosts' writes.
 _SWEEP_WATCHED, _SWEEP_POLLED = 4e-3, 5e-4
 _RECENT = 120.0
+_NEW_FILES_A_SEGMENT = 1000
 ROTATED_AWAY = "Rotation may have deleted parts of it before they were read."
 
 
@@ -129,11 +130,16 @@ class Harvest:
     def fill(self, builder: SegmentBuilder, now: float, *, last: bool) -> bool:
         """Fill a segment, and say whether there is more that did not fit."""
         behind = False
+        # Python keeps the memory that a segment of very many files has taken. A share keeps this linear.
+        room = len(self._waiting) if last else max(_NEW_FILES_A_SEGMENT, len(self._waiting) // 4)
         # Smallest first, so that a huge backlog in one file does not hold up the news in the others.
         for follower in sorted(
             self._waiting, key=lambda follower: (self._backlog_of(follower), follower.file.born)
         ):
-            if last or not follower.is_resting(now):
+            room -= not follower.announced
+            if room < 0 and not follower.announced:
+                behind = True
+            elif last or not follower.is_resting(now):
                 if self._take(follower, builder, now):
                     self._waiting.discard(follower)
                 else:

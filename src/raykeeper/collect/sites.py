@@ -30,9 +30,9 @@ def relatives(site: str, others: Iterable[str]) -> list[str]:
 
 def node_ids_in(tree: LogTree) -> list[str]:
     """The first raylet's node comes first, so that copies of a directory agree."""
+    names = {path: logical_name(path)[0] for path in tree.files}
     for kinds in (("raylet", "debug-state"), ("core-worker", "core-driver")):
-        names = {path: logical_name(path)[0] for path in tree.files}
-        paths = [path for path, name in names.items() if parse_log_name(name).kind in kinds]
+        paths = [path for path in tree.files if parse_log_name(names[path]).kind in kinds]
         paths.sort(key=lambda path: (not path.startswith("raylet"), len(path), path))
         found = (describe_log(names[path], tree.head_of(tree.files[path]))[0].get("node") for path in paths)
         if nodes := [node for node in dict.fromkeys(found) if node]:
