@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from raykeeper.cli.hits import JsonReport, Style, TextReport
+from raykeeper.cli.hits import JsonReport, Output, Style, TextReport
 from raykeeper.cli.moments import moment
 from raykeeper.cli.options import archive_option, json_option, within_option
 from raykeeper.cli.ray_address import fan_out_to, ray_address_option
@@ -18,6 +18,7 @@ from raykeeper.errors import DamageError, RaykeeperError
 if TYPE_CHECKING:
     from raykeeper.history.search.query import Query, Tally
     from raykeeper.history.search.searching import Search
+    from raykeeper.history.selection import Selection
 
 _NOTHING_FOUND, _TROUBLE = 1, 2
 _LINES = click.IntRange(0, 2**31)
@@ -65,7 +66,7 @@ class _BareColour(click.Command):
     "--since", metavar="TIME", callback=moment, help="Skip what was written before 2h, 03:10, a date."
 )
 @click.option("--until", metavar="TIME", callback=moment, help="Skip what was written after it.")
-@click.option("--all", "everywhere", is_flag=True, help="Search every run in the archive.")
+@click.option("--all", "everywhere", is_flag=True, help="Search every run, or every run of the cluster REF.")
 @within_option
 @ray_address_option
 @archive_option
@@ -85,8 +86,9 @@ def command(words: tuple[str, ...], patterns: tuple[str, ...], **options: Any) -
     patterns, refs = (patterns, words) if patterns else (words[:1], words[1:])
     if not patterns or len(refs) > 1:
         raise click.UsageError("Give one PATTERN and at most one REF. Quote a pattern that has spaces.")
-    if options["everywhere"] and (refs or options["within"]):
-        raise click.UsageError("--all searches every run, so it takes no REF and no --in.")
+    if options["everywhere"] and options["within"]:
+        raise click.UsageError("--all takes no --in. For every run of one cluster, give its name as the REF.")
+    options["cluster"] = refs[0] if refs and options["everywhere"] else None
     if options["extended"] and options["fixed"]:
         raise click.UsageError("-E and -F contradict each other. Give one.")
     try:
@@ -105,7 +107,17 @@ def command(words: tuple[str, ...], patterns: tuple[str, ...], **options: Any) -
 def _query(patterns: tuple[str, ...], options: dict[str, Any]) -> Query:
     from raykeeper.history.search.query import Query
 
-    same = ("ignore_case", "whole_word", "whole_line", "invert", "files", "nodes", "since", "until")
+    same = (
+        "ignore_case",
+        "whole_word",
+        "whole_line",
+        "invert",
+        "files",
+        "nodes",
+        "cluster",
+        "since",
+        "until",
+    )
     around: dict[str, Any] = {
         side: (options["context"] or 0) if options[side] is None else options[side]
         for side in ("before", "after")
@@ -145,13 +157,20 @@ def _search(query: Query, ref: str, options: dict[str, Any]) -> bool:
         return True
     note_gaps(results.gaps)
     fail_on_damage(results.damage)
-    if not results.found_files and (query.files or query.nodes or selection is None):
-        subject = archive.location if selection is None else f"{selection.kind} {selection.id}"
-        raise RaykeeperError(
-            f"Nothing was searched: {subject} has no such files. "
-            "`raykeeper ls files` and `raykeeper ls nodes` list what --file and --node can name."
-        )
+    if not results.found_files:
+        raise RaykeeperError(_nothing_searched(query, selection, archive.location))
     return found
+
+
+def _nothing_searched(query: Query, selection: Selection | None, location: str) -> str:
+    subject = f"{selection.kind} {selection.id}" if selection else location
+    of_cluster = f" of a cluster named {query.cluster!r}" if query.cluster else ""
+    if not query.files and not query.nodes:
+        return f"Nothing was searched: {subject} has no files{of_cluster}. `raykeeper ls` lists the runs."
+    return (
+        f"Nothing was searched: {subject} has no such files{of_cluster}. "
+        "`raykeeper ls files` and `raykeeper ls nodes` list what --file and --node can name."
+    )
 
 
 def _print(results: Search, options: dict[str, Any]) -> bool:
@@ -171,16 +190,13 @@ def _print(results: Search, options: dict[str, Any]) -> bool:
     naming = options["having"] or options["lacking"]
 
     def listed(tally: Tally) -> bool:
-        return bool(tally.lines) != options["lacking"] if naming else options["max_count"] != 0
+        return bool(tally.lines) is not options["lacking"] if naming else results.query.max_count != 0
 
     if naming or options["count"]:
         output = report.tallies(filter(listed, results.counts()), numbers=not naming)
     else:
         output = report.hits(results)
-    if on_terminal:
-        for text in output:
-            sys.stdout.buffer.write(text)
-            sys.stdout.buffer.flush()
-    else:
-        sys.stdout.buffer.writelines(output)
+    with Output() as out:
+        results.before_waiting = out.flush
+        out.write_all(output)
     return results.selected > 0

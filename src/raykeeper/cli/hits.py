@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from raykeeper.history.search.searching import Search
 
 _NAME, _NUMBER, _MATCH = b"35", b"32", b"1;31"
+_BLOCK = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,31 @@ class Style:
     separators: bool
     colour: bool
     escaped: bool  # The output may reach a terminal, which a log must not drive.
+
+
+class Output:
+    """Writes in blocks even under PYTHONUNBUFFERED, which Ray's images and jobs often set."""
+
+    def __init__(self) -> None:
+        self._waiting = bytearray()
+
+    def __enter__(self) -> Output:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.flush()
+
+    def write_all(self, texts: Iterable[bytes]) -> None:
+        waiting = self._waiting
+        for text in texts:
+            waiting += text
+            if len(waiting) >= _BLOCK:
+                self.flush()
+
+    def flush(self) -> None:
+        while self._waiting:
+            del self._waiting[: sys.stdout.buffer.write(self._waiting)]
+            sys.stdout.buffer.flush()
 
 
 class TextReport:

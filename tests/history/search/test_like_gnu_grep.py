@@ -8,12 +8,27 @@ import raykeeper
 from raykeeper.archive.fanout import LocalFanOut
 from raykeeper.archive.location import open_store
 from raykeeper.archive.records import MAX_FRAME
-from raykeeper.history.search import backlog
+from raykeeper.history.search import backlog, matcher, probes
 from tests.doubles.recording import Clock, SteppedRecorder
 from tests.doubles.sessions import NODE, Session
 
 LONG = [pytest.mark.system, pytest.mark.long]
-WORDS = [b"ab", b"abc", b"Ab", b"b", b"error", b"ERROR", b"x_1", b"42", b"a.b", b"(b)", b"{", b"*", b"^$"]
+WORDS = [
+    b"ab",
+    b"aSk",
+    b"abc",
+    b"Ab",
+    b"b",
+    b"error",
+    b"ERROR",
+    b"x_1",
+    b"42",
+    b"a.b",
+    b"(b)",
+    b"{",
+    b"*",
+    b"^$",
+]
 ODD = [b"\x00", b"\xff\xfe", b"\xc3\xa9", b"\xe3", b"\x1b[31m", b"\r", b"\t", b"-", b"\\", b"]"]
 ATOMS = [
     *"ab.",
@@ -23,6 +38,8 @@ ATOMS = [
     "42",
     "x_1",
     "[ab]",
+    "sK",
+    "[Aa]",
     "[^a ]",
     "[a-c]",
     "[[:digit:]]",
@@ -102,6 +119,9 @@ def test_logs_that_trickled_in_and_rotated(tmp_path, ours, gnu, monkeypatch, see
     if seed % 2:
         monkeypatch.setattr(backlog, "MOST_IN_MEMORY", 0)
         monkeypatch.setattr(LocalFanOut, "batch_size", 1)
+        # Probe for every pattern that has text in it, however common.
+        monkeypatch.setattr(probes, "_WHOLE_PATTERN_BYTE", 1e9)
+        monkeypatch.setattr(matcher, "_WORTH_PROBING", 1)
     recorded.session.append("empty.log", b"")
     for _ in range(24):
         for name in chance.sample(["a.log", "b.out", "sub/c.log"], 2):

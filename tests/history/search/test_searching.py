@@ -58,7 +58,7 @@ def test_a_ref_a_node_or_a_glob_chooses_the_files(archive, ours):
         return sorted(ours(archive, "-ho", r"boom [a-z]*", *words).stdout.split("\n")[:-1])
 
     assert found() == ["boom ", "boom in"]
-    assert found("--all") == ["boom ", "boom in", "boom long"]
+    assert found("--all") == found("--all", "c") == ["boom ", "boom in", "boom long"]
     assert found(EARLIER_SESSION) == ["boom long"]
     assert found("--file", "x.*", "--file", "*.log") == ["boom "]
     for words in ([WORKER[:8]], ["--node", "b2b2"], ["--node", "other"], ["--node", "10.0.0.2"]):
@@ -74,7 +74,7 @@ def test_a_ref_a_node_or_a_glob_chooses_the_files(archive, ours):
         (["x", "--node", "nobody"], "Nothing was searched"),
         (["x", "--since", "soon"], "not a time"),
         (["x", "--since", "1h", "--until", "2h"], "Swap them"),
-        (["x", "last", "--all"], "takes no REF"),
+        (["x", "d", "--all"], "no files of a cluster named"),
         (["-E", r"\d+"], "[0-9]"),
         (["-E", "((a{1000}){1000}){1000}"], "too large"),
         (["-E", "a" + "?" * 5000], "not valid"),

@@ -47,7 +47,7 @@ class Matcher:
             whole, regex = f"(?:^|{NOT_WORD}){regex}(?:{NOT_WORD}|$)", rf"{regex}\W"
             exact = rf"(?<!\w){exact}(?!\w)"
         try:
-            self._in_line, self._parts = compiled(whole), compiled(regex)
+            self._to_line_end, self._parts = compiled(rf"{whole}.*\n"), compiled(regex)
             flags = re.MULTILINE | (re.IGNORECASE if self._fold else 0)
             self._exact = re.compile(exact.encode(), flags) if needs_backtracking(translation) else None
         except (re2.error, re.error, RecursionError):
@@ -96,7 +96,7 @@ class Matcher:
                 return
             first, at = data.rfind(b"\n", at, nearest) + 1 or at, data.index(b"\n", nearest) + 1
             candidates += 1
-            if self._in_line.search(data, first, at - 1):
+            if self._to_line_end.search(data, first, at):
                 yield first, at
         yield from self._every(data, at, end)
 
@@ -109,8 +109,7 @@ class Matcher:
                 first, at = rfind(b"\n", at, position) + 1 or at, find(b"\n", position) + 1
                 yield first + shift, at + shift
             return
-        search = self._in_line.search
-        while at < end and (match := search(data, at, end - 1)):
-            position = match.start()
-            first, at = data.rfind(b"\n", at, position) + 1 or at, data.index(b"\n", position) + 1
-            yield first, at
+        for match in self._to_line_end.finditer(data, at, end):
+            position, last = match.span()
+            first, at = data.rfind(b"\n", at, position) + 1 or at, last
+            yield first, last

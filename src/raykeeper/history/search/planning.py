@@ -34,12 +34,12 @@ class Target:
 Address = tuple[Target, int]
 
 
-def plan_file(log: LogFile, number: int, query: Query) -> Target | None:
+def plan_file(log: LogFile, generation: Generation, path: str, query: Query) -> Target | None:
     """None if nothing of it was written in the query's time."""
-    generation, window = log.generations[number], window_of(log, number, query.since, query.until)
+    window = window_of(log, generation, query.since, query.until)
     if window[0] >= window[1] and (query.since, query.until) != (None, None):
         return None
-    target = Target(log, generation, log.paths[number], window)
+    target = Target(log, generation, path, window)
     at = 0 if query.numbered else max(0, window[0] - _MARGIN)
     end = min(generation.size, window[1] + _MARGIN)
     for extent in generation.extents:

@@ -28,6 +28,7 @@ class Query:
     max_count: int | None = None  # For each file.
     files: Sequence[str] = ()  # Globs.
     nodes: Sequence[str] = ()  # Ids or their starts, hosts, IPs or pods.
+    cluster: str | None = None  # When every run is searched.
     since: float | None = None
     until: float | None = None
     numbered: bool = True  # Counting lines costs time, and reading what comes before `since`.

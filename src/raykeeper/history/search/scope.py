@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from raykeeper.archive.catalog import list_runs
+from raykeeper.archive.generations import Generation
 from raykeeper.archive.store import Store, fetch_each
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
@@ -21,9 +22,9 @@ _OPENED_TOGETHER_IN_A_BUCKET = 32
 
 
 class Share(NamedTuple):
-    """One directory's part of a search. A file is a log, and the number of one of its generations."""
+    """One directory's part of a search. A file is a log, one of its generations, and that one's path."""
 
-    files: list[tuple[LogFile, int]]
+    files: list[tuple[LogFile, Generation, str]]
     gaps: list[Gap]
     damage: list[str]
     unopened: int = 0  # Directories that were left shut, since they are of another time.
@@ -39,7 +40,7 @@ def shares(store: Store, selection: Selection | None, query: Query) -> Iterator[
                 yield _share(directory, own, query, narrowed=selection.kind not in ("node", "pod"))
         return
     together = _OPENED_TOGETHER_IN_A_BUCKET if store.is_remote else 1
-    for view in _views(store) if selection is None else [selection.view]:
+    for view in _views(store, query.cluster) if selection is None else [selection.view]:
         wanted = [place for place in view.places if _is_wanted(place, query)]
         places = [place for place in wanted if not _is_outside_its_time(view.key.run, place, query)]
         yield Share([], [], [], unopened=len(wanted) - len(places))
@@ -48,9 +49,10 @@ def shares(store: Store, selection: Selection | None, query: Query) -> Iterator[
                 yield _share(directory, directory.logs, query, narrowed=False)
 
 
-def _views(store: Store) -> Iterator[RunView]:
+def _views(store: Store, cluster: str | None) -> Iterator[RunView]:
     for key in sorted(list_runs(store), key=lambda key: (key.run, key.cluster), reverse=True):
-        yield RunView(store, key)
+        if cluster in (None, key.cluster):
+            yield RunView(store, key)
 
 
 def _open(store: Store, view: RunView, places: Sequence[Place]) -> list[LogDirectory]:
@@ -87,17 +89,15 @@ def _share(directory: LogDirectory, logs: Sequence[LogFile], query: Query, *, na
     if query.nodes:
         nodes = _nodes_named(directory.place, query.nodes)
         logs = [log for log in logs if log.node in nodes]
-    files = [(log, number) for log in logs for number in _generations_matching(log, query.files)]
+    files = [(log, *part) for log in logs for part in _generations_matching(log, query.files)]
     gaps = directory.gaps()
     if narrowed or query.files:
-        names = {log.name for log, _ in files}
+        names = {log.name for log, _, _ in files}
         gaps = [gap for gap in gaps if (logical_name(gap.file)[0] in names if gap.file else names)]
     return Share(files, gaps, directory.reader.damage)
 
 
-def _generations_matching(log: LogFile, globs: Sequence[str]) -> Sequence[int]:
-    if not globs:
-        return range(len(log.generations))
-    parts = [part for glob in globs if (part := matching_part(log, glob))]
+def _generations_matching(log: LogFile, globs: Sequence[str]) -> list[tuple[Generation, str]]:
+    parts = [part for glob in globs if (part := matching_part(log, glob))] if globs else [log]
     wanted = {id(generation) for part in parts for generation in part.generations}
-    return [number for number, generation in enumerate(log.generations) if id(generation) in wanted]
+    return [pair for pair in zip(log.generations, log.paths, strict=True) if id(pair[0]) in wanted]

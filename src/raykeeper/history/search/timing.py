@@ -6,6 +6,7 @@ import contextlib
 import math
 from datetime import datetime, timezone
 
+from raykeeper.archive.generations import Generation
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.search.matcher import Span
 
@@ -15,9 +16,8 @@ _FURTHEST_ZONE = 14 * 3600
 _NOTICED_WITHIN = 60.0
 
 
-def window_of(log: LogFile, number: int, since: float | None, until: float | None) -> Span:
+def window_of(log: LogFile, generation: Generation, since: float | None, until: float | None) -> Span:
     """A generation's bytes that are not known to be older than `since` or newer than `until`."""
-    generation = log.generations[number]
     start, end = 0, generation.size
     if since is None and until is None:
         return start, end
@@ -27,7 +27,9 @@ def window_of(log: LogFile, number: int, since: float | None, until: float | Non
     if until is not None and (later := [(offset, ms) for offset, ms in marks if ms > until * 1000]):
         # What was first seen after `until` may have been written before it, in however many pieces.
         first = min(later)[1]
-        is_all_later = len(later) == len(marks) and until < _not_begun_before(log, number) <= first / 1000 + 1
+        is_all_later = (
+            len(later) == len(marks) and until < _not_begun_before(log, generation) <= first / 1000 + 1
+        )
         end = 0 if is_all_later else min(end, max(offset for offset, ms in later if ms == first))
     return start, end
 
@@ -40,8 +42,8 @@ def run_not_begun_before(run: str) -> float:
     return -math.inf
 
 
-def _not_begun_before(log: LogFile, number: int) -> float:
-    first = min(log.generations[number].records, key=lambda record: record.born)
+def _not_begun_before(log: LogFile, generation: Generation) -> float:
+    first = min(generation.records, key=lambda record: record.born)
     born, life = first.born / 1e9 - _NOTICED_WITHIN, log.reader.lives.get(first.writer)
     seen_to_appear = first.inode and life is not None and life.started < born
     return max(run_not_begun_before(log.run), born if seen_to_appear else -math.inf)

@@ -1,0 +1,86 @@
+"""Frames are scanned in the order that suits the store. This gives the scans in the order of files."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from raykeeper.archive.fanout import FanOut
+from raykeeper.history.search.backlog import Backlog
+from raykeeper.history.search.planning import Address, Target, by_frame
+from raykeeper.history.search.query import Query
+from raykeeper.history.search.scanning import Batch, Scan, scan_batch
+
+_MOST_FILES_A_BATCH = 2000
+# Even a small frame takes a request, and those of one batch wait for each other.
+_REQUEST_AS_BYTES = 1 << 20
+
+
+class Pipeline:
+    def __init__(
+        self,
+        fan_out: FanOut,
+        query: Query,
+        groups: Iterator[list[Target]],
+        before_waiting: Callable[[], None],
+        *,
+        counting: bool,
+    ) -> None:
+        self._before_waiting = before_waiting
+        self.query, self.counting = query, counting
+        self._planned: deque[Target] = deque()
+        self._sent: deque[list[Address]] = deque()
+        self._backlog = Backlog()
+        self._results = fan_out.map(scan_batch, self._batches(groups, fan_out.batch_size))
+
+    def targets(self) -> Iterator[Target]:
+        while self._planned or self._receive():
+            if self._planned:
+                target = self._planned.popleft()
+                yield target
+                target.is_done = True
+                for number in range(len(target.cuts)):
+                    self._backlog.pop((target, number))
+
+    def scan_of(self, address: Address) -> Scan | None:
+        while address not in self._backlog and self._receive():
+            pass
+        return self._backlog.pop(address)
+
+    def close(self) -> None:
+        self._results.close()
+        self._backlog.close()
+
+    def _receive(self) -> bool:
+        self._before_waiting()
+        if (scans := next(self._results, None)) is None:
+            return False
+        for address, found in zip(self._sent.popleft(), scans, strict=True):
+            if not address[0].is_done:
+                self._backlog.put(address, found)
+        return True
+
+    def _batches(self, groups: Iterator[list[Target]], batch_size: int) -> Iterator[Batch]:
+        batch = Batch(self.query, self.counting, [])
+        addresses: list[Address] = []
+        size = files = 0
+
+        def seal() -> Batch:
+            nonlocal batch, addresses, size, files
+            self._sent.append(addresses)
+            full, batch = batch, batch._replace(frames=[])
+            addresses, size, files = [], 0, 0
+            return full
+
+        for targets in groups:
+            self._planned += targets
+            files += len(targets)
+            for segment, wanted in by_frame(targets):
+                batch.frames.append((segment, [target.cuts[number][0] for target, number in wanted]))
+                addresses += wanted
+                size += max(segment.contents.frames[0].raw, _REQUEST_AS_BYTES if segment.body is None else 0)
+                if size >= batch_size:
+                    yield seal()
+            if files >= _MOST_FILES_A_BATCH:
+                yield seal()
+        yield seal()
