@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from raykeeper.archive.keys import RunKey
-from raykeeper.collect.collector import Collector, Settings
+from raykeeper.collect.collector import Collector
+from raykeeper.collect.records import Settings
 from raykeeper.collect.trimming import Trimmer
 from tests.doubles.sessions import NODE, SESSION, tree
 

@@ -13,7 +13,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from raykeeper.archive.location import open_store
-from raykeeper.collect.collector import Collector, Settings
+from raykeeper.collect.collector import Collector
+from raykeeper.collect.records import Settings
 from raykeeper.diagnose.why import why
 from raykeeper.errors import RaykeeperError
 from raykeeper.history.archive import open_archive

@@ -78,7 +78,8 @@ def command(
 
     from raykeeper.archive.keys import check_cluster_name
     from raykeeper.archive.location import open_store, refuse_unwritable
-    from raykeeper.collect.collector import Collector, Settings
+    from raykeeper.collect.collector import Collector
+    from raykeeper.collect.records import Settings
     from raykeeper.raycompat.layout import default_temp_dir
 
     settings = Settings(

@@ -12,7 +12,7 @@ from raykeeper.cli.terminal import say
 from raykeeper.errors import UsageError
 
 if TYPE_CHECKING:
-    from raykeeper.collect.collector import Outcome
+    from raykeeper.collect.records import Outcome
 
 
 def require_linux(command: str) -> None:

@@ -7,8 +7,7 @@ import os
 import platform
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,12 +24,13 @@ from raykeeper.collect.discovery import (
 from raykeeper.collect.followed import Followed
 from raykeeper.collect.notes import Notes
 from raykeeper.collect.recorder import Recorder
+from raykeeper.collect.records import Outcome, Progress, Settings
 from raykeeper.collect.sites import live_site
 from raykeeper.collect.transcribing import mark_exports_as_ours
 from raykeeper.collect.tree import Descriptors, LogTree
 from raykeeper.collect.watching import Watcher
 from raykeeper.host.files import raise_open_file_limit
-from raykeeper.host.identity import SERVICE_ACCOUNT, host_facts
+from raykeeper.host.identity import host_facts
 from raykeeper.raycompat.layout import LOGS, QUIET_MEANS_ENDED
 from raykeeper.version import VERSION
 
@@ -41,7 +41,7 @@ _DIRECTORY_FLUSH, _BUCKET_FLUSH = 0.5, 4.0
 _IDLE_TICK = 0.2
 # Once a name has come or gone, look often for a while: rotation comes in bursts.
 _ALERT_TICK, _ALERT_FOR = 0.02, 0.5
-_DISCOVERY = 0.3
+_DISCOVERY, _DISCOVERY_BESIDE_RAY = 0.3, 0.9
 _QUIET_AFTER_EXIT = 3.0
 _QUIET_AT_STOP = 0.5
 _STARTING = 3.0
@@ -52,39 +52,6 @@ _PRUNED = (
     "{run} was pruned from cluster {cluster}, so it is no longer recorded. Ray is not affected. "
     "To keep its logs, collect them with another --cluster."
 )
-
-
-@dataclass(frozen=True)
-class Settings:
-    cluster: str
-    temp_dirs: tuple[Path, ...]
-    flush_interval: float | None = None
-    find_processes: bool = True  # Also follow this user's Ray processes that log elsewhere.
-    poll: bool = False  # Do without inotify.
-    linger: float = 0.0  # Once told to stop, wait up to this long for a stopping Ray's last lines.
-    own_exports: bool = False  # It was raykeeper that switched on this Ray's export files.
-    environ: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)  # For Ray's token.
-    service_account: Path = SERVICE_ACCOUNT
-
-
-@dataclass(frozen=True)
-class Outcome:
-    runs: tuple[str, ...]
-    unsaved: tuple[Path, ...]  # Session directories that are not wholly in the archive.
-    lost: tuple[str, ...] = ()  # Deleted files that were never stored.
-    pruned: tuple[str, ...] = ()  # Those of the runs that the archive no longer takes.
-
-
-@dataclass(frozen=True)
-class Progress:
-    """How recording is going."""
-
-    time: float
-    sessions: int = 0
-    lag: float = 0.0  # The age of the oldest output that may not be stored yet.
-    backlog: int = 0
-    gaps: int = 0
-    trouble: str | None = None
 
 
 class Collector:
@@ -129,6 +96,7 @@ class Collector:
     def follow(self, session_dir: Path) -> None:
         if session_dir not in self._discovery.temp_dirs:
             self._discovery.temp_dirs = (session_dir, *filter(os.path.exists, self._discovery.temp_dirs))
+            self._discovered_at = 0.0
 
     def notes(self, session_dir: Path) -> Notes | None:
         """Where to add records to a session, while it is being recorded."""
@@ -215,7 +183,7 @@ class Collector:
         now = time.time()
         if self._watcher.poll():
             self._renamed_at = now
-        if not 0 <= now - self._discovered_at < _DISCOVERY:
+        if not 0 <= now - self._discovered_at < self._discovery_pace(now):
             self._discover(now)
             self._report(now)
         self._open_queued(now)
@@ -223,6 +191,11 @@ class Collector:
         self._wait(
             _ALERT_TICK if 0 <= now - self._renamed_at < _ALERT_FOR else min(_IDLE_TICK, self._interval)
         )
+
+    def _discovery_pace(self, now: float) -> float:
+        """Beside a node that is up and calm, another session is unlikely."""
+        is_up = self._followed and all(map(self._discovery.has_raylet, self._followed))
+        return _DISCOVERY_BESIDE_RAY if is_up and now - self._renamed_at > _STARTING else _DISCOVERY
 
     def _wait(self, seconds: float) -> None:
         self._chores.finished.wait(seconds)

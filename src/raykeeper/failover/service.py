@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from raykeeper.collect.collector import Outcome
+from raykeeper.collect.records import Outcome
 from raykeeper.errors import RaykeeperError
 from raykeeper.failover.handover import hand_over
 from raykeeper.failover.head import HeadSupervisor

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from raykeeper.archive.location import open_store
-from raykeeper.collect.collector import Collector, Settings
+from raykeeper.collect.collector import Collector
+from raykeeper.collect.records import Settings
 from raykeeper.host.owner import mark_as_ours
 from raykeeper.launch.plan import Destination
 from raykeeper.launch.workspace import Workspace

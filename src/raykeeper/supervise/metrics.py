@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from raykeeper.collect.collector import Progress
+from raykeeper.collect.records import Progress
 from raykeeper.errors import RaykeeperError
 from raykeeper.supervise.records import NodeStatus
 from raykeeper.supervise.reporting import HEALTHS, WORKING

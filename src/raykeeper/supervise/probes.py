@@ -21,6 +21,7 @@ GCS_INTERVAL = 2.0
 HTTP_INTERVAL = 10.0
 STATUS_PREFIX = "node/"
 _WORKER_STATUS_INTERVAL = 10.0
+_ANNOUNCE_INTERVAL = 30.0
 _BUSY_SHARE = 0.25
 
 
@@ -98,6 +99,7 @@ class GcsQuestion:
         self._gateway = gateway
         self._write_interval = 0 if head else _WORKER_STATUS_INTERVAL
         self._written_at = -_WORKER_STATUS_INTERVAL
+        self._announced_at = -_ANNOUNCE_INTERVAL
         self._was_alive = has_registered
         self._doubts = 0
 
@@ -108,14 +110,19 @@ class GcsQuestion:
                 self._gcs.put(*self._status())
                 self._written_at = time.monotonic()
             if self._gateway:
-                # Each start of Ray's dashboard puts its own address back.
-                self._gcs.announce_dashboard(self._gateway.public_address(self._raylet.ip))
+                self._announce(self._gateway.public_address(self._raylet.ip))
         except GcsRefusedError:
             membership = "unknown"
         except GcsError:
             membership = "unreachable"
         self.membership = membership
         return membership != "unreachable"
+
+    def _announce(self, address: str) -> None:
+        """Each start of Ray's dashboard puts its own address back. Asking costs half as much as telling."""
+        if time.monotonic() - self._announced_at >= _ANNOUNCE_INTERVAL or self._gcs.dashboard() != address:
+            self._gcs.announce_dashboard(address)
+            self._announced_at = time.monotonic()
 
     def _ask(self) -> Membership:
         raylet = self._raylet

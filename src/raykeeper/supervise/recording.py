@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from raykeeper.archive.store import Store
-from raykeeper.collect.collector import Collector, Outcome, Progress, Settings
+from raykeeper.collect.collector import Collector
+from raykeeper.collect.records import Outcome, Progress, Settings
 
 _PAUSE_AFTER_A_CRASH = 10.0
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from raykeeper.collect.collector import Progress
+from raykeeper.collect.records import Progress
 from raykeeper.supervise.plan import NodePlan
 from raykeeper.supervise.probes import STATUS_PREFIX
 from raykeeper.supervise.records import ArchiveStatus, NodeStatus

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from raykeeper.archive.location import refuse_unwritable
 from raykeeper.archive.store import Store
-from raykeeper.collect.collector import Outcome
+from raykeeper.collect.records import Outcome
 from raykeeper.host import processes
 from raykeeper.supervise.journal import Journal
 from raykeeper.supervise.notify import Webhook

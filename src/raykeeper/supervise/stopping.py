@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from raykeeper.archive.location import open_store
-from raykeeper.collect.collector import Outcome
+from raykeeper.collect.records import Outcome
 from raykeeper.errors import RaykeeperError
 from raykeeper.host import processes
 from raykeeper.supervise.journal import Journal

@@ -1,0 +1,43 @@
+"""What a collector is told, and what it reports."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from raykeeper.host.identity import SERVICE_ACCOUNT
+
+
+@dataclass(frozen=True)
+class Settings:
+    cluster: str
+    temp_dirs: tuple[Path, ...]
+    flush_interval: float | None = None
+    find_processes: bool = True  # Also follow this user's Ray processes that log elsewhere.
+    poll: bool = False  # Do without inotify.
+    linger: float = 0.0  # Once told to stop, wait up to this long for a stopping Ray's last lines.
+    own_exports: bool = False  # It was raykeeper that switched on this Ray's export files.
+    environ: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)  # For Ray's token.
+    service_account: Path = SERVICE_ACCOUNT
+
+
+@dataclass(frozen=True)
+class Outcome:
+    runs: tuple[str, ...]
+    unsaved: tuple[Path, ...]  # Session directories that are not wholly in the archive.
+    lost: tuple[str, ...] = ()  # Deleted files that were never stored.
+    pruned: tuple[str, ...] = ()  # Those of the runs that the archive no longer takes.
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How recording is going."""
+
+    time: float
+    sessions: int = 0
+    lag: float = 0.0  # The age of the oldest output that may not be stored yet.
+    backlog: int = 0
+    gaps: int = 0
+    trouble: str | None = None
