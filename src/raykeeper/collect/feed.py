@@ -82,7 +82,8 @@ class Feed:
         began = time.monotonic()
         while not self._is_off and (self._waiting or self._untold or not self.outlet.is_empty):
             now = time.monotonic()
-            if now - began > seconds or now - max(began, self.outlet.wrote_at) > _PATIENCE:
+            is_stuck = not self.outlet.is_empty and now - max(began, self.outlet.wrote_at) > _PATIENCE
+            if is_stuck or now - began > seconds:
                 break
             self.step(time.time())
             self.outlet.wait_until_empty(0.1)
@@ -94,15 +95,18 @@ class Feed:
     def _notice(self, source: Source, followers: Iterable[Follower], now: float) -> None:
         for follower in () if self._is_off else followers:
             file = follower.file
-            cursor = source.cursors.get(file)
             # Export files hold secrets, and a file that is rewritten in place is no log.
             if follower.stream.snapshot or exported_kind(file.path):
                 continue
+            source.learn_node(file)
+            cursor = source.cursors.get(file)
             if cursor is None:
                 cursor = source.cursors[file] = Cursor(source, file, logical_name(file.path)[0])
                 if follower.stream.size:
                     cursor.skip(follower.stream)
-            source.learn_node(file)
+                if cursor.offset == file.size and not file.gone:
+                    cursor.end = file.size
+                    continue
             if file.size < cursor.end:
                 self._start_over(cursor)
             if file.size != cursor.end:

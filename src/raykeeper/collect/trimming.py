@@ -103,7 +103,8 @@ class Trimmer:
         return step
 
     def _obstacle_in(self, session: Path) -> str | None:
-        if not self._store.is_remote and Path(os.path.realpath(self._store.location)).is_relative_to(session):
+        archive = Path(os.path.realpath(self._store.location))
+        if not self._store.is_remote and archive.is_relative_to(os.path.realpath(session)):
             return "The archive is inside it."
         for path, status in _contents(session):
             if stat.S_ISREG(status.st_mode) and status.st_size and not path.is_relative_to(session / LOGS):
