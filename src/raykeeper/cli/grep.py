@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from raykeeper.history.selection import Selection
 
 _NOTHING_FOUND, _TROUBLE = 1, 2
-_LINES = click.IntRange(0, 2**31)
+_LINES = click.IntRange(0)
 
 
 class _BareColour(click.Command):
@@ -57,15 +57,19 @@ class _BareColour(click.Command):
 @click.option("-b", "--byte-offset", "offsets", is_flag=True, help="Print byte offsets.")
 @click.option("-H/-h", "--with-filename/--no-filename", "names", default=True, help="Name files, or do not.")
 @click.option("-a", "-r", "--text", is_flag=True, hidden=True, expose_value=False)  # Always so.
-@click.option("--color", "--colour", type=click.Choice(["auto", "always", "never"]), default="auto")
+@click.option(
+    "--color",
+    "--colour",
+    type=click.Choice(["auto", "always", "never"]),
+    default="auto",
+    help="When to colour matches.",
+)
 @click.option("--file", "files", metavar="GLOB", multiple=True, help="Only these files. Repeatable.")
 @click.option(
     "--node", "nodes", metavar="NODE", multiple=True, help="Only this id, host, IP or pod. Repeatable."
 )
-@click.option(
-    "--since", metavar="TIME", callback=moment, help="Skip what was written before 2h, 03:10, a date."
-)
-@click.option("--until", metavar="TIME", callback=moment, help="Skip what was written after it.")
+@click.option("--since", metavar="TIME", callback=moment, help="Skip what is older: 2h, 03:10, or a date.")
+@click.option("--until", metavar="TIME", callback=moment, help="Skip what is newer.")
 @click.option("--all", "everywhere", is_flag=True, help="Search every run, or every run of the cluster REF.")
 @within_option
 @ray_address_option

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import time
 from datetime import datetime
 
 import click
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+from raykeeper.cli.quantities import DURATION
 
 
 def parse_moment(text: str, now: float) -> float:
     """Seconds since the epoch. Raises `ValueError`."""
     text = text.strip()
-    if re.fullmatch(r"(\d{1,9}(\.\d+)?[smhdw])+", text):
-        return now - sum(float(count) * _UNITS[unit] for count, unit in re.findall(r"([\d.]+)(\w)", text))
+    with contextlib.suppress(click.BadParameter):
+        return now - DURATION(text)
     if re.fullmatch(r"@\d{1,11}(\.\d+)?|\d{10}(\.\d+)?", text):
         return float(text.lstrip("@"))
     if clock := re.fullmatch(r"(\d\d?):(\d\d)(?::(\d\d))?", text):
         hour, minute, second = (int(part or 0) for part in clock.groups())
-        days = (datetime.fromtimestamp(now - back * _UNITS["d"]) for back in (0, 1))
+        days = (datetime.fromtimestamp(now - back * 86400) for back in (0, 1))
         today, yesterday = (
             day.replace(hour=hour, minute=minute, second=second, microsecond=0) for day in days
         )

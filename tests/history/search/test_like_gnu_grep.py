@@ -81,8 +81,9 @@ def arguments(chance):
     odds = {"-i": 0.3, "-w": 0.2, "-x": 0.05, "-v": 0.2, "-n": 0.6, "-b": 0.3, "-o": 0.2, "-h": 0.1}
     odds |= {"-c": 0.1, "-l": 0.05, "-q": 0.03}
     words += [flag for flag, odd in odds.items() if chance.random() < odd]
-    if {"-w", "-x", "-o"} <= set(words):
-        words.remove("-w")  # With all three, GNU grep 3.8 prints each newline twice.
+    if "-w" in words and "-o" in words:
+        # GNU grep 3.8 misses the b in `echo 'xxxx a b(cd' | grep -Ewo 'a|b|b\(c'`. See `test_corners`.
+        words.remove("-w")
     return words + [f"-{flag}{chance.choice([0, 1, 2, 7, 40])}" for flag in "ABCm" if chance.random() < 0.2]
 
 

@@ -6,15 +6,14 @@ from datetime import datetime
 
 import pytest
 
-from raykeeper import Archive, DamageError, Query, open_archive, search
+from raykeeper import DamageError, Query, open_archive, search
 from raykeeper.archive.fanout import LocalFanOut
 from raykeeper.archive.location import open_store
 from raykeeper.archive.segment import Segment
 from raykeeper.cli.moments import parse_moment
-from raykeeper.history.search import planning
+from raykeeper.history.search import planning, stitching
 from tests.doubles.recording import Clock, SteppedRecorder
 from tests.doubles.sessions import NODE, OTHER_NODE, WORKER, Session
-from tests.doubles.stores import WatchedStore
 
 EARLIER_SESSION = "session_2026-01-01_00-00-00_000000_7"
 
@@ -197,9 +196,24 @@ def test_gaps_are_noted_and_do_not_change_the_status(tmp_path, ours, monkeypatch
     assert "went silent" in result.stderr
 
 
+def test_a_line_too_long_to_hold_is_searched_in_parts_and_noted(tmp_path, monkeypatch):
+    monkeypatch.setattr(stitching, "LONGEST_LINE", 10)
+    session = Session(tmp_path / "ray").start_node()
+    recorder = recording(tmp_path, session)
+    for part in ("hit, and on it goes", " and on, hit\nhit\n"):
+        session.append("x.log", part)
+        recorder.catch_up()
+    recorder.kill()
+
+    results = search(open_archive(tmp_path / "archive"), "hit")
+
+    assert [(hit.line, hit.offset) for hit in results] == [(1, 0), (1, 19), (2, 32)]
+    assert [(gap.reason, gap.start) for gap in results.gaps] == [("long-line", 19)]
+
+
 def test_work_is_taken_only_a_little_ahead_of_its_results(archive):
     taken = []
-    fan_out = LocalFanOut(WatchedStore(Archive(open_store(archive)).store))
+    fan_out = LocalFanOut(open_store(archive))
     results = fan_out.map(lambda store, item: 10 // (2 - item), (taken.append(n) or n for n in range(10**6)))
 
     assert [next(results), next(results)] == [5, 10]

@@ -90,7 +90,8 @@ def _lines_touching(data: bytes, start: int, end: int, window: Span, shift: int)
 
 def _selected(query: Query, data: bytes, start: int, end: int) -> Iterator[Span]:
     matching = matcher_for(query).lines(data, start, end)
-    return itertools.islice(_between(matching, start, end) if query.invert else matching, query.max_count)
+    most = None if query.max_count is None else min(query.max_count, end - start)
+    return itertools.islice(_between(matching, start, end) if query.invert else matching, most)
 
 
 def _between(spans: Iterable[Span], at: int, end: int) -> Iterator[Span]:

@@ -18,8 +18,10 @@ from raykeeper.history.search.planning import Target, plan_file
 from raykeeper.history.search.query import Hit, Query, Tally
 from raykeeper.history.search.scanning import Cut, scan
 from raykeeper.history.search.scope import shares
-from raykeeper.history.search.stitching import Stitcher
+from raykeeper.history.search.stitching import LONGEST_LINE, Stitcher
 from raykeeper.history.selection import Selection
+
+_SPLIT = f"A line over {LONGEST_LINE >> 20} MiB was searched in parts. A match across this point is missed."
 
 
 def search(
@@ -77,6 +79,9 @@ class Search:
                 stitcher = Stitcher(query, target.log, target.path, target.window, counting=counting)
                 yield target, stitcher, self._hits(target, stitcher, pipeline)
                 self.selected += stitcher.selected
+                self.gaps += [
+                    Gap("long-line", _SPLIT, target.log.node, target.path, at) for at in stitcher.split_at
+                ]
         if self.damage:
             raise DamageError("\n".join(dict.fromkeys(self.damage)))
 

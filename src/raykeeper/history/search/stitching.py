@@ -11,10 +11,13 @@ from raykeeper.history.search.matcher import Span, matcher_for
 from raykeeper.history.search.query import Hit, Query
 from raykeeper.history.search.scanning import Block, Scan
 
+LONGEST_LINE = 256 << 20
+
 
 class Stitcher:
     def __init__(self, query: Query, log: LogFile, path: str, window: Span, *, counting: bool) -> None:
         self.selected = 0
+        self.split_at: list[int] = []  # Where lines too long to hold were taken to end.
         self._query, self._log, self._path, self._window = query, log, path, window
         self._counting = counting
         self._limit = sys.maxsize if query.max_count is None else query.max_count
@@ -42,6 +45,11 @@ class Stitcher:
             self._unfinished_at = end - len(scan.tail)
         if scan.tail:
             self._unfinished.append(scan.tail)
+            if end - self._unfinished_at > LONGEST_LINE:
+                self.split_at.append(end)
+                yield from self.interrupt()
+                self._line -= 1
+                self._next_offset = end
 
     def interrupt(self) -> Iterator[Hit]:
         """The file ends here, or a hole begins."""
