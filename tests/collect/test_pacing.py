@@ -114,6 +114,16 @@ def test_collectors_come_back_one_by_one_after_an_outage(fleet):
     assert all(node.said[-1].startswith("The archive works again") for node in fleet.nodes)
 
 
+def test_merges_wait_while_the_store_takes_no_flush(fleet):
+    fleet.run(90)
+    fleet.down = True
+    fleet.run(40)
+    attempts = Counter(kind for kind, _ in fleet.run(30))
+    assert 0 < attempts["get"] < attempts["flush"] / 10  # On a bucket, each such get is sixteen.
+    fleet.down = False
+    assert sum(kind == "merge" for kind, _ in fleet.run(12)) > NODES / 3
+
+
 def test_a_stalled_store_that_answers_all_at_once_does_not_bring_them_into_step(fleet):
     fleet.run(6)
     fleet.stalled = []

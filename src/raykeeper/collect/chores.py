@@ -10,6 +10,7 @@ from raykeeper.errors import RaykeeperError
 
 Spawn = Callable[[Callable[[], None]], None]
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
+_GIVING_WAY = 16
 
 
 def on_a_thread(work: Callable[[], None]) -> None:
@@ -34,6 +35,10 @@ class Chores:
     def trouble(self) -> str | None:
         return next(iter(self._failing.values()), None)
 
+    @property
+    def urgent_work_fails(self) -> bool:
+        return not all(chore.can_wait for chore in self._failing)
+
     def report(self, chore: Chore, error: BaseException | None) -> None:
         if error is not None:
             message = str(error) if isinstance(error, RaykeeperError) else f"Storing logs failed: {error!r}."
@@ -50,8 +55,9 @@ class Chores:
 class Chore:
     """One call at a time."""
 
-    def __init__(self, chores: Chores) -> None:
+    def __init__(self, chores: Chores, *, can_wait: bool = False) -> None:
         self.failures = 0
+        self.can_wait = can_wait
         self._chores = chores
         self._work: Callable[[], None] | None = None
         self._running = False
@@ -88,7 +94,9 @@ class Chore:
 
     def _longest_pause(self) -> float:
         doublings = 1 if self._chores.hurry else min(self.failures, 10)
-        return min(_LONGEST_PAUSE, _FIRST_PAUSE * (1 << doublings))
+        pause = min(_LONGEST_PAUSE, _FIRST_PAUSE * (1 << doublings))
+        # A merge begins with many requests at once, which a store that is overloaded can do without.
+        return pause * _GIVING_WAY if self.can_wait and self._chores.urgent_work_fails else pause
 
     def _attempt(self, work: Callable[[], None]) -> None:
         def attempt() -> None:

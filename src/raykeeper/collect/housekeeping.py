@@ -37,7 +37,8 @@ class Housekeeping:
         self._chores = chores
         self._summary_at = summary_at
         self._interval = interval
-        self._publishing, self._merging, self._checking = Chore(chores), Chore(chores), Chore(chores)
+        self._publishing = Chore(chores)
+        self._merging, self._checking = Chore(chores, can_wait=True), Chore(chores, can_wait=True)
         self._beats, self._merges, self._checks = (Pace(chores.chance, now) for _ in range(3))
         self._checks.scatter(now)
         self._published_at: float | None = None
