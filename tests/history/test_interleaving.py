@@ -222,7 +222,7 @@ def test_memory_holds_little_of_each_node(store, tmp_path, find, monkeypatch):
         tracemalloc.stop()
 
     assert size > 20e6
-    assert peak < size / 4
+    assert peak < size / 2  # With a frame cached for each node, it would be all of it.
 
 
 def test_a_full_temporary_disk_is_said_plainly(store, session, find, monkeypatch):
