@@ -7,10 +7,19 @@ import pytest
 from raykeeper.archive.bucket import BucketStore
 from tests.testbed.storm.play import Size, Storm
 
-_SMALL = Size(runs=2, nodes_a_run=3, calm=4, outage=2, longest_stall=1, flush_interval=0.2, between_kills=1)
+_SMALL = Size(
+    runs=2, nodes_a_run=3, readers=2, calm=4, outage=2, longest_stall=1, flush_interval=0.2, between_kills=1
+)
 # Some stalls outlast the client's patience of 30 s, and reach the store after it has tried again.
 _FULL = Size(
-    runs=10, nodes_a_run=10, calm=60, outage=120, longest_stall=40, flush_interval=4, between_kills=1.5
+    runs=10,
+    nodes_a_run=10,
+    readers=4,
+    calm=60,
+    outage=120,
+    longest_stall=40,
+    flush_interval=4,
+    between_kills=1.5,
 )
 
 

@@ -124,7 +124,10 @@ class StoreProxy:
             self._traffic.uploaded[kind] += len(body)
             self._traffic.faults.update([fault] if fault else [])
             self._traffic.most_at_once = max(self._traffic.most_at_once, self.at_once)
-        if delay := self.latency + (self._chance.uniform(0, faults.longest_stall) if fault == "stall" else 0):
+        stall = (
+            faults.longest_stall * self._chance.random() ** 4 if fault == "stall" else 0
+        )  # Most are short.
+        if delay := self.latency + stall:
             await asyncio.sleep(delay)
         if fault in ("outage", "reset_before"):
             raise ConnectionResetError

@@ -38,6 +38,7 @@ _PATIENCE = 600
 class Size:
     runs: int
     nodes_a_run: int
+    readers: int
     calm: float  # Seconds before the outage, and again after it.
     outage: float
     longest_stall: float
@@ -90,6 +91,7 @@ class Storm:
         self._readers, self._auditor = Readers(self._env, self._live), Readers(self._direct, self._live)
         self._collectors: list[Collector] = []
         self._actors: list[Future[None]] = []
+        self._turns = itertools.cycle(_READERS)
         self._durations: dict[str, float] = {}
         self._over, self._quiet = threading.Event(), threading.Event()
 
@@ -132,8 +134,8 @@ class Storm:
         size, proxy = self._size, self._proxy
         self._import(self._chance, _KEPT)
         self._import(self._chance, _EXPIRING)
-        proxy.faults = Faults(0.03, 0.01, 0.01, stall=0.003, longest_stall=size.longest_stall)
-        actors = [self._read, self._read, self._read_ended, self._add_ended, self._prune]
+        proxy.faults = Faults(0.03, 0.01, 0.01, stall=0.005, longest_stall=size.longest_stall)
+        actors = [*[self._read] * self._size.readers, self._read_ended, self._add_ended, self._prune]
         for number, act in enumerate([*actors, self._compact, self._compact], 1):
             self._actors.append(pool.submit(self._repeat, act, number, self._over))
         for proxy.down, seconds in ((False, size.calm), (True, size.outage), (False, size.calm)):
@@ -180,10 +182,7 @@ class Storm:
             node.scribble()
 
     def _read(self, chance: random.Random) -> None:
-        name = min(
-            _READERS, key=lambda name: (self.tally[name] + self.tally[f"{name} begun"], chance.random())
-        )
-        self.tally[f"{name} begun"] += 1
+        name = next(self._turns)
         self.tally[name] += getattr(self._readers, name)(chance)
 
     def _read_ended(self, chance: random.Random) -> None:
@@ -211,17 +210,20 @@ class Storm:
     def _run_or_kill(self, chance: random.Random, name: str, *words: str) -> None:
         """Half are killed, late enough to be at work, going by how long the last one took."""
         fuse = (
-            self._durations.get(name, _PATIENCE) * chance.uniform(0.4, 1) if chance.random() < 0.5 else None
+            self._durations.get(name, self._size.calm / 4) * chance.uniform(0.4, 1)
+            if chance.random() < 0.5
+            else None
         )
         began = time.monotonic()
         with contextlib.suppress(subprocess.TimeoutExpired):  # `run` sends SIGKILL.
             result = subprocess.run(
                 [RAYKEEPER, name, *words], env=self._env, capture_output=True, timeout=fuse
             )
-            self.tally[name] += succeeded(result)
-            self._durations[name] = time.monotonic() - began
+            if succeeded(result):
+                self.tally[name] += 1
+                self._durations[name] = time.monotonic() - began
             return
-        self.tally[f"{name} killed"] += 1
+        self.tally[f"{name} killed"] += not self._proxy.down
 
     def _check_pruning(self) -> None:
         expired = [RunKey(run.cluster, run.name) for run in self._ended if run.cluster == _EXPIRING]
