@@ -47,12 +47,18 @@ class LocalFanOut:
     def map(
         self, work: Callable[[Store, Item], Result], items: Iterable[Item]
     ) -> Generator[Result, None, None]:
+        _keep_freed_frames()
         pool = ThreadPoolExecutor(self._threads)
         try:
             for future in ahead((pool.submit(work, self._store, item) for item in items), 2 * self._threads):
                 yield future.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _keep_freed_frames() -> None:
+    """glibc keeps up to twice the largest block yet freed. Otherwise frames fault their pages in afresh."""
+    bytes(16 << 20)
 
 
 def ahead(tickets: Iterable[_Ticket], count: int) -> Generator[_Ticket, None, None]:

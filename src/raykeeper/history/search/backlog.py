@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import tempfile
 from typing import IO
 
 from raykeeper.errors import RaykeeperError
@@ -35,6 +34,8 @@ class Backlog:
             self._held[address] = scan, size
             self._size += size
             return
+        import tempfile  # Slow to import, and seldom needed.
+
         try:
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
             self._spilled[address] = self._file.seek(0, os.SEEK_END)
