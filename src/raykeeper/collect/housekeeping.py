@@ -43,6 +43,9 @@ class Housekeeping:
         self._checks.scatter(now)
         self._published_at: float | None = None
         self._wanted_merge = False
+        self._planned_for: int | None = (
+            None  # The count of flushes. Only a flush or a merge changes the plan.
+        )
 
     @property
     def idle(self) -> bool:
@@ -62,6 +65,7 @@ class Housekeeping:
             self._publish(now)
         if self._merging.idle and may_merge and self._wants_merge(now):
             self._merging.start(self._writer.merge)
+            self._planned_for = None
         if self._checking.idle and self._checks.is_due(now, PRUNE_CHECK):
             self._checks.restart(now)
             self._checking.start(self._check)
@@ -83,9 +87,11 @@ class Housekeeping:
 
     def _wants_merge(self, now: float) -> bool:
         """All writers count the same flushes to a merge, so each waits for up to as many again."""
-        wanted, self._wanted_merge = self._wanted_merge, self._writer.wants_merge()
-        if self._wanted_merge and not wanted:
-            self._merges.scatter(now)
+        if self._planned_for != self._writer.flushes:
+            self._planned_for = self._writer.flushes
+            wanted, self._wanted_merge = self._wanted_merge, self._writer.wants_merge()
+            if self._wanted_merge and not wanted:
+                self._merges.scatter(now)
         return self._wanted_merge and self._merges.is_due(now, FAN_IN * self._interval)
 
     def _publish(self, now: float) -> None:

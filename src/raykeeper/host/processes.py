@@ -38,7 +38,7 @@ def parse_stat(stat: bytes) -> Process:
     """Read a line of /proc/PID/stat, whose name field may itself hold spaces and brackets."""
     head, _, tail = stat.rpartition(b") ")
     pid, _, name = head.partition(b" (")
-    fields = tail.split()
+    fields = tail.split(maxsplit=20)
     return Process(
         pid=int(pid),
         started=int(fields[19]),
