@@ -26,7 +26,7 @@ _FULL = Size(
 @pytest.mark.parametrize(
     "size",
     [
-        pytest.param(_SMALL, id="small", marks=pytest.mark.long),
+        pytest.param(_SMALL, id="small"),
         pytest.param(_FULL, id="full", marks=[pytest.mark.long, pytest.mark.timeout(1800)]),
     ],
 )

@@ -27,6 +27,7 @@ class Node:
         self._lines = 0
         for name in LOGS:
             self._open(name)
+            self._write(name, self._line())
 
     def scribble(self) -> None:
         chance = self._chance
@@ -48,7 +49,7 @@ class Node:
 
     def _line(self) -> bytes:
         self._lines += 1
-        word = NEEDLE if self._lines % 50 == 0 else b"hay"
+        word = NEEDLE if self._lines % 50 == 1 else b"hay"
         return b"line %s %d %x %s\n" % (
             self.id[:12].encode(),
             self._lines,

@@ -198,7 +198,8 @@ class Storm:
         (node,) = run.nodes
         for _ in range(50):
             node.scribble()
-        assert succeeded(self._auditor.ask("import", node.session.logs, "--cluster", cluster))
+        # `prune` may take it between its seal and its summary.
+        succeeded(self._auditor.ask("import", node.session.logs, "--cluster", cluster), b"pruned")
         self._ended.append(run)
 
     def _prune(self, chance: random.Random) -> None:
