@@ -7,6 +7,7 @@ import pytest
 from tests.doubles.sessions import Session
 from tests.testbed import rays
 from tests.testbed.minio import MachineMinio
+from tests.testbed.waiting import wait_until
 
 
 def test_two_nodes_find_what_one_machine_does_or_say_why_they_cannot(network):
@@ -55,6 +56,8 @@ def test_nodes_read_a_bucket_with_their_own_credentials_and_their_own_raykeeper(
         options = [*rays.head_options(head), "--ray-client-server-port=10001"]
         node = head.spawn("ray", "start", "--block", *options, env={**environment, "PYTHONUNBUFFERED": "1"})
         node.wait_for_output("Ray runtime started", timeout=120)
+        knock = ["python", "-c", f"import socket; socket.create_connection(({head.ip!r}, 10001))"]
+        wait_until(lambda: laptop.run(*knock, check=False).returncode == 0, 60, "Ray's client server")
         machine, address = (laptop, f"ray://{head.ip}:10001") if client else (head, "auto")
         words = ["grep", "-hn", "boom", *archive, "--ray-address", address]
         result = machine.run("raykeeper", *words, env=store.env, check=False)
