@@ -24,9 +24,9 @@ class Exported:
     damage: tuple[str, ...]
 
 
-def export(selection: Selection, target: str | os.PathLike[str], pattern: str | None = None) -> Exported:
+def export(selection: Selection, directory: str | os.PathLike[str], pattern: str | None = None) -> Exported:
     """Write all that is intact. A directory that several nodes shared goes once, under the first of them."""
-    root = Path(target)
+    root = Path(directory)
     logs = selection.files(pattern)
     damage = selection.damage()
     log_dirs: dict[Path, None] = {}
