@@ -6,7 +6,7 @@ import pytest
 
 from raykeeper.errors import UsageError
 from raykeeper.kube.client import KubeError, connect
-from raykeeper.kube.platforms import PLATFORMS, installed_platforms
+from raykeeper.kube.platforms import PLATFORMS
 from raykeeper.kube.resources import PODS, Resource
 
 
@@ -40,7 +40,7 @@ def test_a_refusal_names_the_permission(kube_api):
     namespace = kube_api.namespace()
     client = connect(kube_api.user(namespace, "get pods"))
 
-    assert installed_platforms(client) == list(PLATFORMS)
+    assert all(client.serves(platform.clusters) for platform in PLATFORMS)
     assert failure_of(lambda: client.get(PODS, "absent")).kind == "not-found"
     for permission, call in {
         "list pods": lambda: client.list(PODS),

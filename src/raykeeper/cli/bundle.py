@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import signal
 import sys
 import time
@@ -14,21 +13,21 @@ import click
 from raykeeper.cli.kube_options import KubeChoice, kube_options
 from raykeeper.cli.options import archive_option, json_option, within_option
 from raykeeper.cli.progress import Progress
-from raykeeper.cli.reports import counted, print_json, size_text
+from raykeeper.cli.quantities import SIZE
+from raykeeper.cli.reports import print_json
 from raykeeper.cli.terminal import one_line, say
+from raykeeper.wording import counted, size_text
 
 if TYPE_CHECKING:
     from raykeeper.bundle.model import Manifest
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 _LEAST_SIZE, _MOST_SIZE = 10**4, 4 * 10**9
 _MOST_SHOWN = 5
 _LONGEST_CALL = 15.0
 
 
 def _size(_context: click.Context, _parameter: click.Parameter, text: str) -> int:
-    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([kmg]i?|)b?", text.lower())
-    if not match or not _LEAST_SIZE <= (size := int(float(match[1]) * _UNITS[match[2]])) <= _MOST_SIZE:
+    if not _LEAST_SIZE <= (size := int(SIZE(text))) <= _MOST_SIZE:
         raise click.BadParameter("give a size from 10kB to 4GB, such as 50MB.")
     return size
 

@@ -11,9 +11,10 @@ import click
 
 from raykeeper.cli.options import archive_option, cluster_option, json_option
 from raykeeper.cli.recorders import mention_unsaved, require_linux
-from raykeeper.cli.reports import counted, print_json, print_table
+from raykeeper.cli.reports import print_json, print_table
 from raykeeper.cli.terminal import one_line, say
 from raykeeper.errors import RaykeeperError, UsageError
+from raykeeper.wording import counted
 
 if TYPE_CHECKING:
     from raykeeper.doctor.leftovers.acting import Outcome

@@ -7,8 +7,9 @@ import click
 from raykeeper.cli.options import archive_option, json_option
 from raykeeper.cli.progress import Progress
 from raykeeper.cli.quantities import DURATION
-from raykeeper.cli.reports import counted, fail_on_damage, print_json, size_text
+from raykeeper.cli.reports import fail_on_damage, print_json
 from raykeeper.cli.terminal import say
+from raykeeper.wording import counted, size_text
 
 
 @click.command("compact", short_help="Merge what dead collectors left.")

@@ -5,9 +5,10 @@ import dataclasses
 import click
 
 from raykeeper.cli.options import archive_option, json_option, within_option
-from raykeeper.cli.reports import counted, fail_on_damage, note_gaps, print_json, size_text
+from raykeeper.cli.reports import fail_on_damage, note_gaps, print_json
 from raykeeper.cli.terminal import say
 from raykeeper.errors import RaykeeperError
+from raykeeper.wording import counted, size_text
 
 
 @click.command("export", short_help="Write Ray's own log tree back.")

@@ -5,9 +5,10 @@ from pathlib import Path
 import click
 
 from raykeeper.cli.options import archive_option, cluster_option, json_option
-from raykeeper.cli.reports import counted, note_gaps, print_json, size_text
+from raykeeper.cli.reports import note_gaps, print_json
 from raykeeper.cli.terminal import one_line, say
 from raykeeper.errors import RaykeeperError, StoreError
+from raykeeper.wording import counted, size_text
 
 
 @click.command("import", short_help="Take existing log directories and tarballs into the archive.")

@@ -8,9 +8,10 @@ import click
 
 from raykeeper.cli import ls_state
 from raykeeper.cli.options import archive_option, json_option, within_option
-from raykeeper.cli.reports import fail_on_damage, note_gaps, print_json, print_table, size_text, time_text
+from raykeeper.cli.reports import fail_on_damage, note_gaps, print_json, print_table, time_text
 from raykeeper.cli.terminal import say
 from raykeeper.errors import UsageError
+from raykeeper.wording import size_text
 
 if TYPE_CHECKING:
     from raykeeper.history.archive import Archive

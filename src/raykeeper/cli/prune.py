@@ -8,8 +8,9 @@ import click
 from raykeeper.cli.options import archive_option, json_option
 from raykeeper.cli.progress import Progress
 from raykeeper.cli.quantities import DURATION, SIZE
-from raykeeper.cli.reports import counted, print_json, print_table, size_text, time_text
+from raykeeper.cli.reports import print_json, print_table, time_text
 from raykeeper.cli.terminal import say
+from raykeeper.wording import counted, size_text
 
 if TYPE_CHECKING:
     from raykeeper.history.pruning import Plan

@@ -30,23 +30,11 @@ def print_line(text: str) -> None:
     sys.stdout.buffer.write(one_line(text).encode(sys.stdout.encoding, "backslashreplace") + b"\n")
 
 
-def size_text(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.1f} {unit}" if size < 10 and unit != "B" else f"{size:.0f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"
-
-
 def time_text(seconds: float) -> str:
     try:
         return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}" if seconds else "-"
     except (ValueError, OverflowError, OSError):
         return "-"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def note_gaps(gaps: Sequence[object]) -> None:

@@ -8,9 +8,10 @@ import click
 from raykeeper.cli.options import archive_option, json_option
 from raykeeper.cli.progress import Progress
 from raykeeper.cli.ray_address import fan_out_to, ray_address_option
-from raykeeper.cli.reports import counted, print_json, print_line, size_text
+from raykeeper.cli.reports import print_json, print_line
 from raykeeper.cli.terminal import say
 from raykeeper.errors import DamageError
+from raykeeper.wording import counted, size_text
 
 if TYPE_CHECKING:
     from raykeeper.history.verifying import Damage, Verified

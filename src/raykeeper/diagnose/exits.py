@@ -11,6 +11,7 @@ from raykeeper.diagnose.reading import matches_in
 from raykeeper.diagnose.rules import CAUSES
 from raykeeper.diagnose.signs import Depth
 from raykeeper.history.witnessed import Exit
+from raykeeper.wording import memory_text
 
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGBUS)
 _ALMOST_NONE = 1 << 20
@@ -24,10 +25,6 @@ def finding(cause: str, certainty: Certainty, subject: str, summary: str, *evide
     )
 
 
-def size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 1 << 30 else f"{count / 2**20:.0f} MiB"
-
-
 def how_it_ended(status: int) -> str:
     names = {member.value: member.name for member in signal.Signals}
     return f"exited with status {status}" if status >= 0 else f"was killed by {names.get(-status, -status)}"
@@ -36,7 +33,7 @@ def how_it_ended(status: int) -> str:
 def witness_quote(exit: Exit, node: str | None) -> Quote:
     text = f"{exit.part} {exit.pid} {'ended' if exit.status is None else how_it_ended(exit.status)}"
     if exit.memory:
-        text += f", last using {size(exit.memory[-1][1])}"
+        text += f", last using {memory_text(exit.memory[-1][1])}"
     if exit.status in (None, -signal.SIGKILL):
         counts = {"its cgroup": exit.cgroup_ooms, "the host": exit.host_ooms}
         text += "".join(
@@ -54,9 +51,9 @@ def killed_for_memory(exit: Exit, node: str | None, subject: str, kills_nearby: 
     proven = exit.kernel_line or (exit.status is not None and (exit.cgroup_ooms or 0) >= kills_nearby)
     summary = f"The kernel killed {subject} for lack of memory."
     if exit.memory:
-        summary += f" It was last seen using {size(exit.memory[-1][1])}."
+        summary += f" It was last seen using {memory_text(exit.memory[-1][1])}."
     if exit.host and exit.host.memory_limit:
-        summary += f" The limit there is {size(exit.host.memory_limit)}."
+        summary += f" The limit there is {memory_text(exit.host.memory_limit)}."
     kernel = Quote(f"{node or 'host'}/kernel", None, exit.kernel_line) if exit.kernel_line else None
     return finding(
         "kernel-oom", "certain" if proven else "likely", subject, summary, witness_quote(exit, node), kernel

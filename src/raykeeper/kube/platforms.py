@@ -114,11 +114,6 @@ def platform_of(pod: Object) -> Platform | None:
     return DOMINO if all(labels.get(key) == value for key, value in wanted) else None
 
 
-def installed_platforms(client: Client) -> list[Platform]:
-    """This needs no permission."""
-    return [platform for platform in PLATFORMS if client.serves(platform.clusters)]
-
-
 def find_clusters(client: Client, platform: Platform, name: str | None = None) -> list[Cluster]:
     """Those in the client's namespace, or the one called `name` if it is there."""
     try:

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from raykeeper.doctor.kubernetes import pod_reading as read
 from raykeeper.doctor.kubernetes.facts import Facts, Objects, RayCluster, Site
 from raykeeper.doctor.kubernetes.pod_faults import PATIENCE
-from raykeeper.doctor.kubernetes.wording import counted, named, quoted, span, unseen
+from raykeeper.doctor.kubernetes.wording import named, quoted, span, unseen
 from raykeeper.doctor.model import Check, failure, passed, warning
 from raykeeper.kube.platforms import DOMINO
 from raykeeper.kube.resources import KubeError, Object, dig, labels_of, name_of
+from raykeeper.wording import counted
 
 CLUSTER = "k8s-cluster"
 IDS = (CLUSTER,)

@@ -10,9 +10,10 @@ from raykeeper.doctor.kubernetes import pod_reading as read
 from raykeeper.doctor.kubernetes.events import Events, retold
 from raykeeper.doctor.kubernetes.facts import Component, Facts, Seen, or_none
 from raykeeper.doctor.kubernetes.pod_faults import faults_of
-from raykeeper.doctor.kubernetes.wording import counted, named, quoted, unseen
+from raykeeper.doctor.kubernetes.wording import named, quoted, unseen
 from raykeeper.doctor.model import Check, failure, passed, unknown, warning
 from raykeeper.kube.resources import KubeError, dig, name_of, namespace_of
+from raykeeper.wording import counted
 
 OPERATOR = "k8s-operator"
 IDS = (OPERATOR,)

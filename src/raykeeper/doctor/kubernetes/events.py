@@ -6,9 +6,10 @@ import re
 
 from raykeeper.doctor.kubernetes import pod_reading as read
 from raykeeper.doctor.kubernetes.facts import Objects, RayCluster
-from raykeeper.doctor.kubernetes.wording import counted, quoted
+from raykeeper.doctor.kubernetes.wording import quoted
 from raykeeper.kube.platforms import DOMINO
 from raykeeper.kube.resources import Object, dig, name_of
+from raykeeper.wording import counted
 
 _MOST_RETOLD = 3
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from raykeeper.doctor.kubernetes import pod_reading as read
 from raykeeper.doctor.kubernetes.facts import Objects
-from raykeeper.doctor.kubernetes.wording import counted, quoted, span
+from raykeeper.doctor.kubernetes.wording import quoted, span
 from raykeeper.kube.resources import Object, dig
+from raykeeper.wording import counted
 
 UNSCHEDULABLE, IMAGE_PULL, PENDING = "k8s-unschedulable", "k8s-image-pull", "k8s-pending"
 CRASH_LOOP, OOM, PROBE = "k8s-crash-loop", "kernel-oom", "k8s-probe"

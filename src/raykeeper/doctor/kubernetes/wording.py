@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from raykeeper.doctor.model import WORST_FIRST, Check, unknown
 from raykeeper.kube.resources import KubeError
 from raykeeper.redact.redactor import Redactor
+from raykeeper.wording import counted
 
 _LONGEST_QUOTE = 300
 _MOST_NAMES = 3
@@ -29,10 +30,6 @@ def named(names: Iterable[str]) -> str:
     if len(every) > _MOST_NAMES + 1:
         every[_MOST_NAMES:] = [f"{len(every) - _MOST_NAMES} more"]
     return " and ".join(filter(None, [", ".join(every[:-1]), *every[-1:]]))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def span(seconds: float) -> str:

@@ -80,7 +80,3 @@ class Survey:
     orphans: tuple[Orphan, ...] = ()
     directories: tuple[Directory, ...] = ()
     problems: tuple[str, ...] = ()  # Places that could not be examined.
-
-    @property
-    def abandoned_directories(self) -> tuple[Directory, ...]:
-        return tuple(found for found in self.directories if found.state is State.ABANDONED)

@@ -39,23 +39,6 @@ def ago(seconds: float) -> str:
     return f"{duration(time.time() - seconds, most_units=1)} ago" if seconds else ""
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.1f} {unit}" if count < 10 and unit != "B" else f"{count:.0f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
-
-
-def memory(count: int) -> str:
-    """In the units of a verdict, and of the limits that people set."""
-    return f"{count / 2**30:.1f} GiB" if count >= 1 << 30 else f"{count / 2**20:.0f} MiB"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def tone(state: str) -> str:
     return next((name for name, states in _TONES.items() if state.lower() in states), "plain")
 

@@ -14,6 +14,7 @@ from markupsafe import Markup
 from raykeeper.errors import RaykeeperError, RefError, StoreError, UsageError
 from raykeeper.server.pages import formats, links
 from raykeeper.server.pages.ansi import painted, spelled
+from raykeeper.wording import counted, memory_text, size_text
 
 _POLICY = (
     "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -47,12 +48,12 @@ _TEMPLATES.globals.update(links=links, zone=lambda: time.strftime("%Z"))
 _TEMPLATES.filters.update(
     ago=formats.ago,
     clock=formats.clock,
-    counted=formats.counted,
+    counted=counted,
     duration=formats.duration,
     gist=formats.gist,
-    memory=formats.memory,
+    memory=memory_text,
     painted=painted,
-    size=formats.size,
+    size=size_text,
     thousands="{:,}".format,
     tone=formats.tone,
 )
