@@ -18,13 +18,31 @@ from raykeeper.errors import MissingObjectError, StoreError, StoreRefusedError, 
 
 _PART_SIZE = 5 << 20
 _CREDENTIALS = "Check the credentials in the environment, and that they may list, get, put and delete there."
+_REGION = "Set AWS_REGION to the bucket's region."
+# By the store's own code, since the status misleads: S3 gives 400 for an expired token, 403 for a wrong
+# clock, and 200 for a batch that it refused to delete.
+_REFUSAL_CODES = {
+    "NoSuchBucket|ContainerNotFound": "Create the bucket, or correct --archive.",
+    "AccessDenied|InvalidToken": _CREDENTIALS,
+    "ExpiredToken|TokenRefreshRequired": "Renew the credentials, and start again. A role's renew themselves.",
+    "RequestTimeTooSkewed": "Set this machine's clock.",
+    "AuthorizationHeaderMalformed|IllegalLocationConstraintException": _REGION,
+}
 # Listings report these as generic errors, with the reason only in the text.
 _REFUSALS = {
-    "NoSuchBucket|ContainerNotFound": "Create the bucket, or correct --archive.",
+    **{rf"(<Code>|\(code: )({codes})\b": fix for codes, fix in _REFUSAL_CODES.items()},
+    r"(?s)\?delete .*<Code>(NotImplemented|MethodNotAllowed)<": "Set AWS_DISABLE_BULK_DELETE=true.",
     "401 Unauthorized|403 Forbidden": _CREDENTIALS,
-    "BadScheme": "For an endpoint without TLS, set AWS_ALLOW_HTTP=true.",
-    "without LOCATION|incorrectly configured region": "Set AWS_REGION to the bucket's region.",
+    "BadScheme": "For an endpoint without TLS, set {vendor}_ALLOW_HTTP=true.",
+    "without LOCATION|incorrectly configured region": _REGION,
 }
+# With no keys, obstore asks the machine's metadata service. That may be only busy, so it is no refusal.
+_ASKED_FOR_A_ROLE = r"/latest/(api/token|meta-data/iam)|/computeMetadata/v1/|/metadata/identity/oauth2/"
+_NO_KEYS = (
+    "The environment has no keys, and this machine gave none for a role. "
+    "Set them as variables: profiles, such as those in ~/.aws, are not read."
+)
+_VENDORS = {"s": "AWS", "g": "GOOGLE", "a": "AZURE"}  # By a URL's first letter.
 
 
 class BucketStore:
@@ -33,7 +51,8 @@ class BucketStore:
 
     def __init__(self, url: str) -> None:
         self.location = url.rstrip("/")
-        _check_settings(os.environ)
+        self._vendor = _VENDORS[url[0]]
+        _check_settings({name: value for name, value in os.environ.items() if name.startswith(self._vendor)})
         try:
             self._bucket = from_url(
                 self.location,
@@ -84,7 +103,7 @@ class BucketStore:
             with self._explained("delete from"):
                 obstore.delete(self._bucket, list(keys))
         except MissingObjectError:
-            # Azure and GCS stop a batch at the first object that has gone.
+            # Azure, GCS and some S3 servers stop a batch at the first object that has gone.
             for key in keys:
                 with contextlib.suppress(MissingObjectError), self._explained("delete from"):
                     obstore.delete(self._bucket, key)
@@ -98,14 +117,21 @@ class BucketStore:
             yield
         except (exceptions.BaseError, OSError) as error:
             problem = f"Cannot {action} the archive {self.location}: {_gist(error)}."
-            if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
-                raise StoreRefusedError(f"{problem} {_CREDENTIALS}") from None
             for pattern, fix in _REFUSALS.items():
                 if re.search(pattern, str(error)):
-                    raise StoreRefusedError(f"{problem} {fix}") from None
-            if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
+                    raise StoreRefusedError(f"{problem} {fix.format(vendor=self._vendor)}") from None
+            if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
+                raise StoreRefusedError(f"{problem} {_CREDENTIALS}") from None
+            if re.search(_ASKED_FOR_A_ROLE, str(error)):
+                raise StoreError(f"{problem} {_NO_KEYS}") from None
+            is_missing = isinstance(error, FileNotFoundError | exceptions.NotFoundError)
+            # What a put misses is its own upload, and callers would take it for one of its sources.
+            if (is_missing or "(code: NoSuchKey)" in str(error)) and action != "write to":
                 raise MissingObjectError(problem) from None
-            raise StoreError(f"{problem} Check that the store is up and can be reached.") from None
+            # A writer repeats the same put, so one that is too large for the link would never get through.
+            is_slow = action == "write to" and "kind: Timeout" in str(error)
+            more = f" On a slow link, set {self._vendor}_TIMEOUT=5m." if is_slow else ""
+            raise StoreError(f"{problem} Check that the store is up and can be reached.{more}") from None
         except BaseException as error:
             # obstore panics on a request that it cannot even form, and a panic is no Exception.
             if type(error).__name__ != "PanicException":
@@ -122,6 +148,9 @@ def _check_settings(environment: Mapping[str, str]) -> None:
             raise UsageError(f"{name} must be a URL, such as https://s3.example.com:9000.")
         if re.fullmatch(r"AWS_\w*(KEY|KEY_ID|TOKEN|REGION)", name) and value != value.strip():
             raise UsageError(f"{name} begins or ends with a space or a newline. Remove it.")
+        # obstore would quote the "path" that it cannot open, private key and all.
+        if re.fullmatch(r"GOOGLE_(SERVICE_ACCOUNT(_PATH)?|APPLICATION_CREDENTIALS)", name) and "{" in value:
+            raise UsageError(f"{name} must name a file. Give the key itself as GOOGLE_SERVICE_ACCOUNT_KEY.")
 
 
 def _take(chunks: Iterator[bytes], at_least: int) -> bytes:
@@ -145,7 +174,7 @@ def _noting_failure(chunks: Iterator[bytes], failures: list[BaseException]) -> I
 
 def _gist(error: Exception) -> str:
     text = str(error)
-    if reply := re.search(r"<Code>([^<]*)</Code>\s*<Message>([^<]*)</Message>", text):
+    if reply := re.search(r"<Code>([^<]*)</Code>\s*<Message>([^<\n]*)", text):
         return f"{reply[1]}: {reply[2]}".rstrip(".")
     causes = re.findall(r'message: "([^"]*)"', text)
     return "; ".join([text.partition("\n")[0][:300], *causes[-1:]]).rstrip(".")

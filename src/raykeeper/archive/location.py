@@ -48,7 +48,7 @@ def is_bucket_url(text: str) -> bool:
         return False
     if scheme not in _BUCKET_SCHEMES:
         raise UsageError(f"An archive cannot be on {scheme}://. Use a directory, s3://, gs:// or az://.")
-    if "?" in rest or ":" in rest.partition("/")[0]:
+    if "?" in rest or "#" in rest or ":" in rest.partition("/")[0]:
         raise UsageError(
             f"An archive's URL is {scheme}://BUCKET/PREFIX and nothing more. "
             "Give credentials and the endpoint in the environment, such as AWS_ENDPOINT_URL."
