@@ -58,6 +58,21 @@ PROBE = [event("Pod", "w", "Killing", "Container ray failed liveness probe, will
 IDLE = verdict("death reason = AUTOSCALER_DRAIN_IDLE", T - 3)
 CASES = {
     "scaled down": ([state(deleted=T)], removed("Deleted pod ml/w"), SIGTERM, "idle-scale-down", "likely"),
+    **{
+        f"scaled down, {how}": ([state(deleted=T)], removed(message), SIGTERM, "idle-scale-down", "likely")
+        for how, message in {
+            "among many": "(combined from similar events): Deleted pod ml/w",
+            "with its other hosts": "Deleted worker Pod ml/w for group tpu: scaling down",
+            "by request": "Deleted worker Pod ml/w for group tpu: autoscaler scale-down request",
+        }.items()
+    },
+    "cleaned up, in a group whose name misleads": (
+        [state(deleted=T)],
+        removed("Deleted worker Pod ml/w for group scale-down: cleanup of incomplete multi-host group"),
+        SIGTERM,
+        "node-stopped",
+        "certain",
+    ),
     "another pod was scaled down": (
         [state(deleted=T)],
         removed("Deleted pod ml/w2"),

@@ -14,6 +14,8 @@ from raykeeper.redact.masking import Masker
 _LONGEST_MESSAGE = 1000
 _ROUTINE_WAITS = ("ContainerCreating", "PodInitializing")
 _ROUTINE_EVENTS = ("Scheduled", "Pulling", "Pulled", "Created", "Started", "SuccessfulCreate")
+# From the tenth like event about one object, Kubernetes puts this before the message.
+_COMBINED = "(combined from similar events): "
 
 
 def records_of(pods: Iterable[Object], events: Iterable[Object], now: float) -> PodRecords:
@@ -67,7 +69,7 @@ def event_record(event: Object, now: float) -> Event | None:
         name=about.get("name") or "",
         uid=about.get("uid") or "",
         reason=_masked(reason),
-        message=_masked(event.get("message")),
+        message=_masked(event.get("message")).removeprefix(_COMBINED),
     )
 
 

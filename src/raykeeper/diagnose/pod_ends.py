@@ -51,7 +51,7 @@ _WAITS = {
     ),
 }
 # KubeRay words it otherwise when it removes a pod that has failed.
-_SCALED_BY_KUBERAY = re.compile(r"Deleted [Pp]od \S+$|.*scale-down")
+_SCALED_BY_KUBERAY = re.compile(r"Deleted [Pp]od \S+$|.*: (autoscaler scale-down request|scaling down)$")
 _SILENT_DEATHS = ("node-lost", "raylet-died", "agent-failure", "gcs-died", "kernel-oom")
 
 
