@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import zstandard
 
+from raykeeper.archive.density import is_too_dense
 from raykeeper.archive.keys import FORMAT
 from raykeeper.archive.records import MAX_FRAME, Frame, Gap, Index, Life, Piece, Span, Stream
 from raykeeper.archive.store import Store
@@ -60,8 +61,11 @@ def pack(record: object, *, tightly: bool = False) -> bytes:
 
 
 def unpack(data: bytes, kind: type[_Record], where: str) -> _Record:
+    text = _decompress(data, MAX_INDEX, where)
+    if is_too_dense(text, len(data)):
+        raise DamageError(f"{where} is damaged: it holds impossibly many values for its size.")
     try:
-        return msgspec.json.decode(_decompress(data, MAX_INDEX, where), type=kind)
+        return msgspec.json.decode(text, type=kind)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise DamageError(f"{where} is damaged: {error}.") from None
 

@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
+from raykeeper.archive.density import is_too_dense
 from raykeeper.archive.records import Gap, Stream, Summary
 from raykeeper.errors import RaykeeperError
 
@@ -22,6 +23,7 @@ POD, DESCRIPTION = "pod.json", "describe.txt"
 # Beside each logs/ folder.
 LABEL, RECORDS = "raykeeper-bundle.json", "records"
 _MOST_JSON = 256 << 20
+_TAKEN_AS_STORED = 400_000  # Its compressed size is not known here. This allows about 200,000 files.
 
 # Something could not be read; only part of it was kept; it is kept out of every bundle.
 Reason = Literal["failed", "cut", "withheld"]
@@ -88,7 +90,9 @@ class _Versioned(Struct):
 
 def load(path: Path, kind: type[_Record]) -> _Record:
     with path.open("rb") as file:
-        data = file.read(_MOST_JSON)
+        data = file.read(min(path.stat().st_size, _MOST_JSON))
+    if is_too_dense(data, _TAKEN_AS_STORED):
+        raise RaykeeperError(f"The bundle's {path.name} holds impossibly many values. Ask for a new copy.")
     try:
         if (version := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
             raise RaykeeperError(

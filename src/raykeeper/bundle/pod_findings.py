@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from raykeeper.archive.density import is_too_dense
 from raykeeper.bundle.describing import containers_of
 from raykeeper.bundle.model import DESCRIPTION, KUBERNETES, POD
 from raykeeper.bundle.restoring import inside
@@ -50,8 +51,8 @@ def pod_findings(root: Path, told: Collection[tuple[str, str | None]], gaps: lis
 
 def _in_namespace(root: Path, namespace: Path) -> Iterator[tuple[str, Finding]]:
     folders = sorted(path.parent for path in namespace.glob(f"pods/*/{DESCRIPTION}"))
-    pods = {folder: json.loads(_read(root, folder / POD) or b"{}") for folder in folders}
-    events = json.loads(_read(root, namespace / "events.json") or b"{}").get("items", ())
+    pods = {folder: _object(root, folder / POD) for folder in folders}
+    events = _object(root, namespace / "events.json").get("items", ())
     fetched = max((folder / DESCRIPTION).stat().st_mtime for folder in folders) if folders else 0.0
     _, evidence = match_pods(records_of(filter(None, pods.values()), events, fetched), ())
     ends = {pod.last.name: explain_pod(pod) for pod in evidence}
@@ -81,6 +82,13 @@ def _in_text(root: Path, path: Path) -> tuple[Finding, ...]:
 def _is_well(status: Object) -> bool:
     done = dig(status, "state", "terminated", "exitCode") == 0
     return bool(status.get("ready") or done) and not status.get("restartCount")
+
+
+def _object(root: Path, path: Path) -> Object:
+    if is_too_dense(text := _read(root, path)):
+        raise ValueError("too many values")
+    found: Object = json.loads(text or b"{}")
+    return found
 
 
 def _read(root: Path, path: Path) -> bytes:

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from raykeeper.archive.density import is_too_dense
 from raykeeper.collect.digest import Digest
 from raykeeper.collect.notes import json_line
 from raykeeper.history.accounts import Observation
@@ -58,6 +59,8 @@ def _named(kind: str, data: bytes) -> tuple[str, bytes]:
 def _events_in(path: Path) -> Iterator[Any]:
     """JSON lines or one array, gzipped or not. None stands for each part that could not be read."""
     data, is_whole = _content(path)
+    if data and is_too_dense(data, path.stat().st_size):
+        data, is_whole = b"", False
     if not is_whole:
         yield None
     try:

@@ -10,7 +10,7 @@ from pathlib import Path
 from raykeeper.archive.permissions import explain_denial
 from raykeeper.collect.history_server import in_bucket, in_copy, is_servers_session
 from raykeeper.collect.origins import POD_OUTPUT, Source, dump_origin, is_node_dump, is_pod_folder, pod_origin
-from raykeeper.collect.unpacking import SUFFIXES, unpack
+from raykeeper.collect.unpacking import SUFFIXES, Allowance, unpack
 from raykeeper.errors import RaykeeperError
 from raykeeper.raycompat.layout import LOGS, is_session_name, looks_like_log_dir
 
@@ -25,16 +25,19 @@ def find_sources(path: Path | str, complain: Callable[[str], None]) -> Iterator[
     if "://" in str(path):
         yield from in_bucket(str(path), complain)
     elif real.is_dir():
-        yield from _in_tree(real, str(path), complain, 0)
+        yield from _in_tree(real, str(path), complain, 0, None)
     elif real.is_file() and looks_like_log_dir([real.name]):
         complain(f"{path} is a single log. Import the directory that holds it.")
     elif real.is_file():
-        yield from _in_file(real, str(path), complain, 0)
+        yield from _in_file(real, str(path), complain, 0, None)
     else:
         complain(f"{path} is not a directory or a file. Give a Ray temp dir, session dir, logs/, tar or zip.")
 
 
-def _in_file(path: Path, shown_as: str, complain: Callable[[str], None], nesting: int) -> Iterator[Source]:
+def _in_file(
+    path: Path, shown_as: str, complain: Callable[[str], None], nesting: int, allowance: Allowance | None
+) -> Iterator[Source]:
+    allowance = allowance or Allowance(path)
     if nesting >= MAX_NESTING:
         complain(f"{shown_as} is packed more than {MAX_NESTING} deep. Unpack it and import the directory.")
         return
@@ -42,14 +45,14 @@ def _in_file(path: Path, shown_as: str, complain: Callable[[str], None], nesting
         target = Path(os.path.realpath(scratch), "unpacked")
         target.mkdir()
         try:
-            for problem in unpack(path, target, shown_as):
+            for problem in unpack(path, target, shown_as, allowance):
                 complain(problem)
         except RaykeeperError as error:
             complain(str(error))
             return
         if is_node_dump(path.name) and not (target / LOGS).is_dir():
             complain(f"{shown_as} holds no logs. Ray's dump looks only in /tmp/ray/session_latest.")
-        yield from _in_tree(target, shown_as, complain, nesting + 1)
+        yield from _in_tree(target, shown_as, complain, nesting + 1, allowance)
 
 
 def _names_beside(folder: Path) -> list[str]:
@@ -64,7 +67,9 @@ def _holds_sessions(folder: Path) -> bool:
     return any(is_session_name(name) for _, folders, _ in os.walk(folder) for name in folders)
 
 
-def _in_tree(root: Path, shown_as: str, complain: Callable[[str], None], nesting: int) -> Iterator[Source]:
+def _in_tree(
+    root: Path, shown_as: str, complain: Callable[[str], None], nesting: int, allowance: Allowance | None
+) -> Iterator[Source]:
     def unreadable(error: OSError) -> None:
         if isinstance(error, PermissionError):
             complain(explain_denial("read", Path(error.filename), option=None))
@@ -97,4 +102,4 @@ def _in_tree(root: Path, shown_as: str, complain: Callable[[str], None], nesting
             for file in sorted(files):
                 packed = folder / file
                 if file.endswith(SUFFIXES) and packed.is_file() and not packed.is_symlink():
-                    yield from _in_file(packed, os.path.join(shown, file), complain, nesting)
+                    yield from _in_file(packed, os.path.join(shown, file), complain, nesting, allowance)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bz2
 import contextlib
+import copy
 import gzip
 import lzma
 import os
@@ -14,7 +15,7 @@ import time
 import zipfile
 import zlib
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
@@ -26,9 +27,10 @@ from raykeeper.raycompat.layout import is_session_name
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 MAX_ENTRIES = 1_000_000
 MAX_RATIO, RATIO_APPLIES_FROM = 500, 1 << 30
-_MAX_HEADER = 1 << 20
+_MAX_HEADER = 128 << 10
 _MAX_DEPTH = 64
-_CHUNK = 1 << 20
+_CHUNK = 16 << 10  # zipfile inflates this much LZMA at once, to as much as 7,000 times the size.
+_TAIL = 1 << 20
 _BROKEN = (
     tarfile.TarError,
     zipfile.BadZipFile,
@@ -45,29 +47,49 @@ class _Member(NamedTuple):
     name: str
     size: int
     modified: float
-    content: IO[bytes] | None  # None for a hard link.
-    link: str = ""
+    content: IO[bytes] | None  # None for all but a regular file.
+    link: str | None = None  # What a hard link points to.
 
 
-class _SmallHeaders(tarfile.TarInfo):
-    """tarfile reads an extended header whole, however large it claims to be."""
+class Allowance:
+    """What one file may unpack to, with all the files that are packed inside it."""
 
-    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        extended = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE)
-        if self.type in (*extended, tarfile.SOLARIS_XHDTYPE) and self.size > _MAX_HEADER:
+    def __init__(self, source: Path) -> None:
+        self.size = max(RATIO_APPLIES_FROM, MAX_RATIO * source.stat().st_size)
+        self.entries = MAX_ENTRIES
+
+    @property
+    def is_spent(self) -> bool:
+        return self.size < 0 or self.entries < 0
+
+
+class _Metered:
+    """tarfile holds an entry's headers and sparse map in memory, however long they go on."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.position = 0
+        self.limit = _MAX_HEADER
+        self._stream = stream
+
+    def read(self, size: int) -> bytes:
+        if self.position > self.limit:
             raise tarfile.ReadError("a header is impossibly large")
-        return cast(tarfile.TarInfo, super()._proc_member(archive))  # type: ignore[misc]
+        data = self._stream.read(size)
+        self.position += len(data)
+        return data
 
 
-def unpack(source: Path, target: Path, shown_as: str) -> list[str]:
+def unpack(source: Path, target: Path, shown_as: str, allowance: Allowance | None = None) -> list[str]:
     """Give a line for each entry that was refused."""
-    limit = max(RATIO_APPLIES_FROM, MAX_RATIO * source.stat().st_size)
+    allowance = allowance or Allowance(source)
     room = shutil.disk_usage(target).free * 0.9
     refused, total = [], 0
     try:
-        for count, member in enumerate(_members(source), 1):
+        for member in _members(source):
             total += member.size
-            if count > MAX_ENTRIES or total > limit:
+            allowance.size -= member.size + _size_of_linked(member, target)
+            allowance.entries -= 1
+            if allowance.is_spent:
                 raise RaykeeperError(
                     f"{shown_as} is past the limits: {MAX_ENTRIES:,} files, and {MAX_RATIO} times its own "
                     "size once unpacked. If you trust it, unpack it yourself and import the directory."
@@ -93,8 +115,18 @@ def safe_parts(name: str) -> list[str] | None:
     return parts if parts and ".." not in parts and "\0" not in name and len(parts) <= _MAX_DEPTH else None
 
 
+def _size_of_linked(member: _Member, target: Path) -> int:
+    """A link takes no room, but is read as a file of its own."""
+    if linked := safe_parts(member.link or ""):
+        with contextlib.suppress(OSError):
+            return target.joinpath(*linked).stat().st_size
+    return 0
+
+
 def _write(member: _Member, target: Path) -> str | None:
-    parts, linked = safe_parts(member.name), safe_parts(member.link)
+    if member.content is None and member.link is None:
+        return None
+    parts, linked = safe_parts(member.name), safe_parts(member.link or "")
     if parts is None or (member.content is None and linked is None):
         return "its name leads outside, or too deep"
     is_litter = parts[0] == "__MACOSX" or parts[-1].startswith("._")
@@ -113,7 +145,10 @@ def _write(member: _Member, target: Path) -> str | None:
     except OSError as error:
         return error.strerror
     with file:
-        shutil.copyfileobj(member.content, file, _CHUNK)
+        while data := member.content.read(_CHUNK):
+            file.write(data)
+            if file.tell() > member.size:
+                raise ValueError("an entry is larger than it says")
     with contextlib.suppress(OverflowError, ValueError):
         os.utime(path, (member.modified, member.modified))
     return None
@@ -143,17 +178,34 @@ def _decompressed(file: IO[bytes], magic: bytes) -> IO[bytes]:
 
 
 def _tar_members(stream: IO[bytes]) -> Iterator[_Member]:
-    with tarfile.open(fileobj=stream, mode="r|", tarinfo=_SmallHeaders) as archive:
+    meter, reached = _Metered(stream), 0
+    with tarfile.open(fileobj=cast(IO[bytes], meter), mode="r|") as archive:
         while member := archive.next():
-            if member.isreg():
-                yield _Member(member.name, member.size, member.mtime, archive.extractfile(member))
-            elif member.islnk():
-                yield _Member(member.name, 0, member.mtime, None, member.linkname)
+            if member.size < 0 or sum(map(len, chain(*archive.pax_headers.items()))) > _MAX_HEADER:
+                raise tarfile.ReadError("a header is impossible")
+            # What is passed over has to be inflated too, so headers and entries of any kind count.
+            size, reached = max(member.size, archive.offset - reached), archive.offset
+            meter.limit = reached + _MAX_HEADER
+            content = archive.extractfile(member) if member.isreg() else None
+            yield _Member(
+                member.name, size, member.mtime, content, member.linkname if member.islnk() else None
+            )
             archive.members.clear()  # type: ignore[attr-defined]
+        meter.limit += _TAIL
         # tarfile takes a broken or missing header for the end. The real end is followed by zeros only.
-        rest = archive.fileobj.read(_CHUNK) if archive.fileobj else b""
+        rest = archive.fileobj.read(_TAIL) if archive.fileobj else b""
         if not rest or rest.strip(b"\0"):
             raise tarfile.ReadError("it breaks off before its end")
+
+
+def _opened(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
+    if entry.compress_type != zipfile.ZIP_BZIP2:
+        return archive.open(entry)
+    # zipfile would inflate each read whole, and bzip2 makes gigabytes of kilobytes. It has its own checksums.
+    stored = copy.copy(entry)
+    stored.compress_type, stored.file_size = zipfile.ZIP_STORED, entry.compress_size
+    del stored.CRC
+    return bz2.BZ2File(archive.open(stored))
 
 
 def _zip_members(file: IO[bytes]) -> Iterator[_Member]:
@@ -161,5 +213,5 @@ def _zip_members(file: IO[bytes]) -> Iterator[_Member]:
         for entry in archive.infolist():
             name = entry.filename.replace("\\", "/")
             if not name.endswith("/") and not stat.S_ISLNK(entry.external_attr >> 16):
-                with archive.open(entry) as content:
+                with _opened(archive, entry) as content:
                     yield _Member(name, entry.file_size, time.mktime((*entry.date_time, 0, 0, -1)), content)
