@@ -9,7 +9,7 @@ import sys
 
 import click
 
-from raykeeper.cli.terminal import say
+from raykeeper.cli.terminal import plain, say
 from raykeeper.errors import RaykeeperError
 from raykeeper.version import VERSION
 
@@ -61,6 +61,16 @@ class LazyCommands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except OSError as error:
             say(f"{error.filename or 'A system call failed'}: {error.strerror or error}")
+            ctx.exit(1)
+        except click.ClickException as error:
+            if plain(message := error.format_message()) == message:
+                raise
+            say(message)  # It quotes a file's name, perhaps one that a glob supplied.
+            ctx.exit(error.exit_code)
+        except MemoryError:
+            say(
+                "Out of memory. Give a smaller input or a narrower REF, or raise this process's memory limit."
+            )
             ctx.exit(1)
         except KeyboardInterrupt:
             ctx.exit(128 + signal.SIGINT)

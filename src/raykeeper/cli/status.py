@@ -95,7 +95,7 @@ def _show_peers(standing: Standing) -> None:
     ]
     click.echo()
     print_table(["PEER", "REDIS", "VOTES", "BEHIND"], rows)
-    click.echo(f"\n{standing.summary}")
+    click.echo(f"\n{one_line(standing.summary)}")
 
 
 def _show(nodes: list[NodeStatus]) -> None:

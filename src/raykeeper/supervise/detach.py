@@ -6,6 +6,7 @@ import os
 import sys
 import time
 
+from raykeeper.host.escapes import fit_for
 from raykeeper.supervise.reporting import WORKING
 from raykeeper.supervise.slots import Slot
 
@@ -29,7 +30,7 @@ def _wait_for_news(slot: Slot, child: int, began: float) -> int:
         while True:
             ended, status = os.waitpid(child, os.WNOHANG)
             node = slot.read_status()
-            sys.stderr.write(log.read())
+            sys.stderr.write(fit_for(sys.stderr, log.read()))
             if ended:
                 return max(os.waitstatus_to_exitcode(status), 1)
             if node and node.pid == child and node.updated >= began:

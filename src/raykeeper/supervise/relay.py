@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from raykeeper.host.escapes import fit_for
+
 _MOST_AT_ONCE = 4 << 20
 
 
@@ -39,5 +41,5 @@ class OutputRelay:
     def show_new(self) -> None:
         with contextlib.suppress(OSError, ValueError):
             if self._path.stat().st_size > self._position:
-                sys.stdout.write(self.keep_new())
+                sys.stdout.write(fit_for(sys.stdout, self.keep_new()))
                 sys.stdout.flush()
