@@ -37,7 +37,7 @@ def load_credentials(kubeconfig: Path | str | None, context: str | None) -> Cred
         from kubernetes.client import Configuration
     except ImportError:
         raise RaykeeperError(
-            "Reading Kubernetes needs its client. Install it with `pip install 'raykeeper[kubernetes]'`."
+            "Reading Kubernetes needs its client. Install it with `pip install 'kubernetes>=28.1'`."
         ) from None
 
     if kubeconfig and not os.path.exists(kubeconfig):
