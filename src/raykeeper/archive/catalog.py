@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from raykeeper.archive.keys import CATALOG, RUNS, TOMBSTONE, RunKey, writer_of_summary
+from raykeeper.archive.plausible import plausible_summary
 from raykeeper.archive.reader import Reader
 from raykeeper.archive.records import FILE_CHANNEL, Life, Stream, Summary
 from raykeeper.archive.segment import unpack
@@ -109,7 +110,9 @@ class RunCatalog:
         except DamageError as error:
             summaries, self.damage[entry.key] = [], str(error)
         self.sizes[entry.key] = entry.size
-        self.objects[entry.key] = [Heard(one, one.heard or entry.modified) for one in summaries]
+        self.objects[entry.key] = [
+            Heard(one, one.heard or entry.modified) for one in map(plausible_summary, summaries)
+        ]
 
     def read(self, listed: Sequence[Entry] | None = None) -> list[Heard]:
         """The newest summary of each writer, or none if the run is pruned. A site with none is read instead.

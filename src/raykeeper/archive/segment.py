@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import struct
 import threading
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ import zstandard
 
 from raykeeper.archive.density import is_too_dense
 from raykeeper.archive.keys import FORMAT
+from raykeeper.archive.plausible import plausible_index
 from raykeeper.archive.records import MAX_FRAME, Frame, Gap, Index, Life, Piece, Span, Stream
 from raykeeper.archive.store import Store
 from raykeeper.errors import DamageError
@@ -54,7 +56,11 @@ def _decompress(data: bytes, limit: int, where: str) -> bytes:
 
 
 def pack(record: object, *, tightly: bool = False) -> bytes:
-    text = msgspec.json.encode(record)
+    try:
+        text = msgspec.json.encode(record)
+    except UnicodeEncodeError:
+        # Half a character in a label or a message must not stop the recording. Paths are escaped before this.
+        text = json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace")
     if tightly:
         return zstandard.ZstdCompressor(level=_TIGHT_LEVEL, write_checksum=True).compress(text)
     return _compress(text)
@@ -177,7 +183,7 @@ def read_segment(store: Store, key: str, size: int) -> Segment:
         packed = tail[-_FOOTER.size - index_size : -_FOOTER.size]
     else:
         packed = store.get(key, index_end - index_size, index_end)
-    index = unpack(packed, Index, where)
+    index = plausible_index(unpack(packed, Index, where))
     starts = [0]
     for frame in index.frames:
         starts.append(starts[-1] + frame.stored)

@@ -64,6 +64,8 @@ class Archive:
     def find(self, ref: str = LAST, within: str | None = None) -> Selection:
         """Resolve a REF, anywhere or within one run or cluster. Raises `RefError`."""
         ref = ref.strip()
+        with contextlib.suppress(UnicodeError):  # In the C locale, an argument's accents come as raw bytes.
+            ref = ref.encode(errors="surrogateescape").decode()
         while True:
             try:
                 found = self._find(ref, self.listing(within))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import sys
 from collections import Counter
@@ -46,6 +47,7 @@ def describe_log(name: str, head: bytes) -> tuple[dict[str, str], dict[str, str]
     """Give (ids that a user may look the log up by, other labels)."""
     parsed = parse_log_name(name)
     found = {key: getattr(parsed, key) for key in ("worker", "job", "submission", "pid")}
+    found["submission"] = os.fsencode(parsed.submission).decode(errors="replace")  # Whatever the locale.
     for pattern in _COMPILED.get(parsed.kind, ()):
         if match := pattern.search(head):
             for key, value in match.groupdict().items():
@@ -88,7 +90,11 @@ def link_drivers(logs: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
     connected = {
         name: _seconds(labels["connected"]) for name, labels in logs.items() if "connected" in labels
     }
-    started = {labels["job"]: _seconds(labels["started"]) for labels in logs.values() if "started" in labels}
+    started = {
+        labels["job"]: _seconds(labels["started"])
+        for labels in logs.values()
+        if "started" in labels and "job" in labels
+    }
     pairs = [
         (name, job)
         for name, said in connected.items()

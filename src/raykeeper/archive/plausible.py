@@ -1,0 +1,35 @@
+"""Brings stored times within the calendar. A wrong clock must not make the bytes beside them unreadable."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from raykeeper.archive.records import Index, Life, Seal, Stream, Summary
+
+_Record = TypeVar("_Record", Life, Seal, Stream, Summary)
+
+_EARLIEST, _LATEST = -1e10, 1e11  # The years 1653 and 5138.
+
+
+def plausible_index(index: Index) -> Index:
+    streams = [
+        one
+        if _EARLIEST <= one.modified <= _LATEST and _EARLIEST <= one.time <= _LATEST
+        else _clamped(one, "modified", "time")
+        for one in index.streams
+    ]
+    return replace(index, streams=streams, lives=[_life(life) for life in index.lives])
+
+
+def plausible_summary(summary: Summary) -> Summary:
+    return replace(_clamped(summary, "heard", "first_write", "last_write"), life=_life(summary.life))
+
+
+def _life(life: Life) -> Life:
+    return replace(_clamped(life, "started", "time", "beat"), seal=life.seal and _clamped(life.seal, "time"))
+
+
+def _clamped(record: _Record, *times: str) -> _Record:
+    return replace(record, **{name: min(max(getattr(record, name), _EARLIEST), _LATEST) for name in times})
