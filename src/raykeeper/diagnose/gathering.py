@@ -26,7 +26,7 @@ from raykeeper.diagnose.evidence import (
 from raykeeper.diagnose.model import Quote
 from raykeeper.diagnose.passage import Passage, shorten
 from raykeeper.diagnose.pod_gathering import with_pods
-from raykeeper.history.endings import RUN_ENDED
+from raykeeper.history.endings import RUN_ENDED, exit_status_in
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.model import Gap, Node
@@ -207,8 +207,9 @@ class Gatherer:
         found = []
         for tasks in list(groups.values())[:MOST_TASK_GROUPS]:
             example = next((task for task in tasks if task.task_id not in finished), tasks[0])
-            row = next(row for row in self._state.get("tasks", example.task_id) if row["state"] == "FAILED")
-            if failures.is_intended(row["error_message"] or ""):
+            attempts = self._state.get("tasks", example.task_id)
+            row = next((row for row in attempts if row["state"] == "FAILED"), None)
+            if row is None or failures.is_intended(row["error_message"] or ""):
                 continue
             found.append(
                 TaskFailure(
@@ -294,9 +295,9 @@ class Gatherer:
         ]
         command = next((log for log in outputs if log.name == COMMAND_ERR), None)
         facts = self._view.describe().facts
-        if not any(row["submission_id"] is None for row in rows) and facts.get("exit_status", "0") != "0":
+        if not any(row["submission_id"] is None for row in rows) and (code := exit_status_in(facts)):
             # The command failed before, or without, becoming a Ray job.
-            status = {"status": "FAILED", "driver_exit_code": int(facts["exit_status"])}
+            status = {"status": "FAILED", "driver_exit_code": code}
             rows = [complete("jobs", status), *rows]
         failed = [row for row in rows if row["status"] == "FAILED"]
         self._limit("failed jobs", len(failed), MOST_JOBS)

@@ -17,6 +17,7 @@ from raykeeper.history.tasktable import TASKS, TaskTable
 from raykeeper.raycompat.clues import actor_class_in, rows_from_log, users_jobs
 from raykeeper.raycompat.events import is_event_log, parse_events, rows_in, submitter_pid
 from raykeeper.raycompat.layout import parse_log_name
+from raykeeper.raycompat.row_types import well_typed
 from raykeeper.raycompat.state import Row, id_of
 from raykeeper.raycompat.tasks import task_from_row
 
@@ -52,6 +53,7 @@ class Accounts:
         for reader, name, generation in self._streams(kind):
             for lines in self.tail.news(reader, generation):
                 for one in decode_lines(_OBSERVATIONS, lines):
+                    one.row = well_typed(one.row)
                     key = id_of(kind, one.row), name
                     if key[0] and (key not in observed or observed[key].time <= one.time):
                         observed[key] = one
@@ -68,7 +70,9 @@ class Accounts:
                 rows.append(row)
         if kind == "jobs":
             rows = users_jobs(rows, set(map(submitter_pid, self.events())), recorded=bool(recorded))
-        return rows + [row for event in self.events() for about, row in rows_in(event) if about == kind]
+        return rows + [
+            well_typed(row) for event in self.events() for about, row in rows_in(event) if about == kind
+        ]
 
     def tasks(self) -> TaskTable:
         for reader, _, generation in self._streams("tasks"):
@@ -111,7 +115,7 @@ class Accounts:
                     yield from ((directory.reader, name, generation) for generation in generations)
 
     def _actor_class(self, log: LogFile) -> str | None:
-        worker = log.labels["worker"]
+        worker = log.labels.get("worker", log.name)
         if worker not in self._classes and parse_log_name(log.name).kind == "worker-output":
             try:
                 head = b"".join(log.reader.read(log.generations[0], 0, _FIRST_LINES))

@@ -46,12 +46,17 @@ def end_row(kind: str, row: Row, ending: Ending | None) -> Row:
     return {**row, **changes[kind]}
 
 
+def exit_status_in(facts: Mapping[str, str]) -> int | None:
+    text = facts.get("exit_status", "")
+    return int(text) if text.isdecimal() and len(text) <= len("255") else None
+
+
 def settle_jobs(accounts: Sequence[Row], ending: Ending | None, facts: Mapping[str, str]) -> list[Row]:
     """Newest first. Under `run` we know what Ray does not: how the last driver exited."""
     jobs = sorted(fold_jobs(accounts), key=lambda job: (job.get("start_time") or 0, job.get("job_id") or ""))
     drivers = [job for job in jobs if not job.get("submission_id")]
-    if drivers and facts.get("exit_status", "").isdecimal():
-        status, last = int(facts["exit_status"]), drivers[-1]
+    if drivers and (status := exit_status_in(facts)) is not None:
+        last = drivers[-1]
         last.update(status="FAILED" if status else "SUCCEEDED", driver_exit_code=status)
         last["end_time"] = last.get("end_time") or (ending and ending.time_ms)
         if status:

@@ -18,6 +18,8 @@ from raykeeper.history.overview import Place
 from raykeeper.raycompat.labels import link_drivers, nodes_in
 from raykeeper.raycompat.layout import parse_log_name
 
+_LONGEST_PID = 10
+
 
 class LogDirectory:
     def __init__(self, store: Store, key: RunKey, place: Place) -> None:
@@ -122,6 +124,8 @@ def _labels(generations: list[Generation]) -> dict[str, str]:
     labels: dict[str, str] = {}
     for generation in reversed(generations):
         labels.update(generation.longest.labels, **generation.longest.ids)
+    if not ((pid := labels.get("pid", "0")).isdecimal() and len(pid) <= _LONGEST_PID):
+        del labels["pid"]
     return labels
 
 

@@ -12,6 +12,7 @@ from raykeeper.archive.keys import RunKey
 from raykeeper.archive.records import IMPORTED, STOPPED, Summary
 from raykeeper.history.endings import RUN_ENDED, Ending, ending_of, settle_jobs
 from raykeeper.history.model import Node, Run, State
+from raykeeper.raycompat.row_types import well_typed
 from raykeeper.raycompat.state import Row
 
 CUT_OFF = "CUT_OFF"
@@ -162,7 +163,7 @@ def _facts_of(place: Place, node: Mapping[str, str]) -> dict[str, str]:
 
 def summarised_jobs(places: Sequence[Place], now: float) -> list[Row]:
     heard = sorted((one for place in places for one in place.heard), key=lambda one: one.at)
-    accounts = [row for one in heard for row in one.summary.tables.get("jobs", ())]
+    accounts = [well_typed(row) for one in heard for row in one.summary.tables.get("jobs", ())]
     return settle_jobs(accounts, run_ending(places, now), run_facts(places)) if accounts else []
 
 

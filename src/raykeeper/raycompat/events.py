@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Iterator
 
 from raykeeper.raycompat.state import Row
 
+_LATEST = 1e11  # Seconds. Far more than this is no date.
 _EVENT_LOG = re.compile(r"events/event_\w+\.log")
 _JOB = re.compile(r"Started a ray job .*|Completed a ray job .* with a status (\w+)\.", re.DOTALL)
 _LEASE = re.compile(r"Lease ID: ([0-9a-f]{40,80}) Worker ID: ([0-9a-f]{40,56})")
@@ -35,7 +35,7 @@ def parse_events(lines: bytes) -> Iterator[Row]:
             event["timestamp"] = float(event.get("timestamp") or event["time_stamp"])
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             continue
-        if math.isfinite(event["timestamp"]) and isinstance(event.get("message"), str):
+        if abs(event["timestamp"]) < _LATEST and isinstance(event.get("message"), str):
             if not isinstance(event.get("custom_fields"), dict):
                 event["custom_fields"] = {}
             yield event

@@ -77,7 +77,15 @@ class _TaskLine(Struct, gc=False):
 
 # Not strict, since protobuf writes 64-bit numbers as text.
 _TASK_LINE = msgspec.json.Decoder(_TaskLine, strict=False)
-_UNREADABLE = (ValueError, TypeError, KeyError, AttributeError, RecursionError, msgspec.DecodeError)
+_UNREADABLE = (
+    ValueError,
+    TypeError,
+    KeyError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    msgspec.DecodeError,
+)
 
 
 def exported_kind(path: str) -> str | None:

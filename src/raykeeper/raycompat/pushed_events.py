@@ -22,7 +22,7 @@ _KINDS = {"ACTOR": "actors", "NODE": "nodes", "DRIVER_JOB": "jobs", "WORKER": "w
 _USERS_KEYS = ("resources", "required_resources", "labels", "label_selector", "metadata")
 _TIME = re.compile(r"(\d{4})-(\d\d)-(\d\d)T(\d\d):(\d\d):(\d\d)(?:\.(\d{1,9}))?Z")
 _HEX_ID = re.compile(r"(?:[0-9a-f]{4}){2,14}")
-_UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
+_UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
 class PushedEvents:
