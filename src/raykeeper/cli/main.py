@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import os
 import signal
@@ -39,6 +40,13 @@ COMMANDS = {
 }
 
 
+def _explain(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        where = error.filename or "the output, or a temporary file"
+        return f"Cannot write {where}: {error.strerror}. Free some space, or choose another disk."
+    return f"{error.filename or 'A system call failed'}: {error.strerror or error}"
+
+
 class LazyCommands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -60,7 +68,7 @@ class LazyCommands(click.Group):
             # The reader has all that it wants. Keep the flush at exit from failing again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except OSError as error:
-            say(f"{error.filename or 'A system call failed'}: {error.strerror or error}")
+            say(_explain(error))
             ctx.exit(1)
         except click.ClickException as error:
             if plain(message := error.format_message()) == message:
@@ -90,4 +98,8 @@ def raykeeper() -> None:
 
 def main() -> None:
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115  It is None when closed.
-    raykeeper(prog_name="raykeeper")
+    try:
+        raykeeper(prog_name="raykeeper")
+    except OSError as error:  # From --help or --version, which come before any command.
+        say(_explain(error))
+        sys.exit(1)
