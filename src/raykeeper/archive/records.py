@@ -17,7 +17,7 @@ FILE_CHANNEL = "file"
 # Why a writer sealed: nothing writes to the directory any more; it was told to stop; it was an import.
 ENDED, STOPPED, IMPORTED = "ended", "stopped", "imported"
 
-Count = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 
 
 class Stream(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -134,7 +134,7 @@ class Summary(Struct, frozen=True, omit_defaults=True, kw_only=True):
     heard: float = 0.0  # When the store received it, if it has since been moved to another object.
     flushes: int = 0
     files: int = 0
-    size: int = 0
+    size: Count = 0
     gaps: int = 0
     first_write: float = 0.0
     last_write: float = 0.0

@@ -14,6 +14,8 @@ from raykeeper.errors import DamageError
 
 _Record = TypeVar("_Record")
 
+_LONGEST_LINE = 64 << 20
+
 
 class Tail:
     def __init__(self) -> None:
@@ -25,14 +27,25 @@ class Tail:
         ids = generation.stream_ids
         position = max(self._positions.get(stream, 0) for stream in ids)
         rest = b""
+        is_too_long = False
         try:
             for chunk in reader.read(generation, position) if position < generation.size else ():
                 data = rest + chunk
                 end = data.rfind(b"\n") + 1
                 rest, position = data[end:], position + end
+                start = data.find(b"\n") + 1 if is_too_long else 0
+                is_too_long &= not end
+                if len(rest) > _LONGEST_LINE and not is_too_long:
+                    is_too_long = True
+                    self.damage.append(
+                        f"A line of {generation.latest.path} is over {_LONGEST_LINE >> 20} MiB, "
+                        "and was passed over."
+                    )
+                if is_too_long:
+                    rest, position = b"", position + len(rest)
                 self._positions.update(dict.fromkeys(ids, position))
-                if end:
-                    yield data[:end]
+                if end > start:
+                    yield data[start:end]
         except DamageError as error:
             self.damage.append(str(error))
             self._positions.update(dict.fromkeys(ids, generation.size))

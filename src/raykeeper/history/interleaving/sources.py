@@ -23,6 +23,7 @@ from raykeeper.history.state import TaskLog
 _WINDOW = MAX_FRAME
 _PAGE = 8 << 10
 _LONGEST_LINE = 64 << 10
+_LATEST_MS = 10**14
 _SPOOL_IN_MEMORY = 16 << 20
 
 
@@ -96,8 +97,8 @@ class Source:
         rest, written = b"", 0.0
         for generation, first, end in self.part.ranges:
             self._marks = _Marks(generation)
-            for start in range(first, end, _WINDOW):
-                self._fetch(generation, start, min(end, start + _WINDOW))
+            for start, stop in _windows(generation, first, end):
+                self._fetch(generation, start, stop)
                 for self._given, text in self._split(0):  # noqa: B020
                     if not rest:
                         written = self._marks.written_by(start + self._given - len(text))
@@ -139,11 +140,22 @@ class Source:
         self._spool.fill(self._slot, chunks())
 
 
+def _windows(generation: Generation, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """A hole is one window, however long the index says that it is."""
+    for piece in (extent.piece for extent in generation.extents):
+        while start < min(end, piece.end):
+            stop = min(end, max(start + _WINDOW, piece.offset))
+            yield start, stop
+            start = stop
+    if start < end:
+        yield start, end
+
+
 class _Marks:
     def __init__(self, generation: Generation) -> None:
         marks = sorted(mark for extent in generation.extents for mark in extent.piece.marks)
         self._offsets = [offset for offset, _ in marks]
-        times = [ms / 1000 for _, ms in marks] + [generation.age_order[0]]
+        times = [max(0, min(ms, _LATEST_MS)) / 1000 for _, ms in marks] + [generation.age_order[0]]
         # Where two writers stored the same bytes, the earlier one knew better.
         self._times = list(itertools.accumulate(reversed(times), min))[::-1]
 
