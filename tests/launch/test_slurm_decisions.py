@@ -96,6 +96,12 @@ def test_why_slurm_is_ending_a_job(fields, end):
     assert read_ending(reply, find_allocation(BATCH), {}, 0) is end
 
 
+@pytest.mark.parametrize(("time", "end"), [("2026-01-01T00:00:00", SlurmEnd.PREEMPTED), ("None", None)])
+def test_a_command_that_sigterm_ends_in_a_grace_time_was_preempted(time, end):
+    reply = f"JobId=42 JobName=a UserId=u(1) GroupId=g(1) QOS=low JobState=RUNNING PreemptTime={time}"
+    assert read_ending(reply, find_allocation(BATCH), {}, 0, gave_way=True) is end
+
+
 def test_without_the_controller_only_the_clock_can_tell():
     ends = [read_ending("", find_allocation(BATCH), {"SLURM_JOB_END_TIME": "100"}, now) for now in (99, 100)]
     assert ends == [None, SlurmEnd.TIME_LIMIT]

@@ -140,6 +140,21 @@ def test_the_time_limit_ends_a_stubborn_job_that_srun_started_on_every_node(slur
     assert first_cause(slurm, job.id) == "slurm-time-limit"
 
 
+@pytest.mark.long
+def test_a_command_that_ends_at_the_start_of_a_grace_time_was_preempted(tmp_path):
+    settings = (
+        "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\n"
+        "PartitionName=low Nodes=ALL PriorityTier=0 GraceTime=600 State=UP\n"
+    )
+    with slurm_cluster(tmp_path / "network", settings=settings) as slurm:
+        slurm.network.env["RAYKEEPER_ARCHIVE"] = str(slurm.network.shared / "archive")
+        job = slurm.submit(f"srun {RUN} -- sh -c 'echo began; exec sleep 600'", *SHAPE, "--partition=low")
+        job.wait_for_output("began")
+        slurm.submit("true", "--nodes=2", "--cpus-per-task=8")
+        job.wait()
+        assert first_cause(slurm, job.id) == "preemption"
+
+
 @pytest.mark.parametrize("slurm", ["pgid"], indirect=True)
 def test_from_a_login_node_and_with_nodes_that_do_not_come(slurm):
     shared = slurm.network.shared

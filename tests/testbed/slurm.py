@@ -46,14 +46,16 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 class Slurm:
     """Jobs are submitted from `login`, in the shared directory, as the machines' user."""
 
-    def __init__(self, network: Network, nodes: int, tracking: Tracking, cgroups: list[str]) -> None:
+    def __init__(
+        self, network: Network, nodes: int, tracking: Tracking, cgroups: list[str], settings: str = ""
+    ) -> None:
         for program in ("munged", "slurmctld", "slurmd", "sbatch"):
             require_tool(program)
         self.network = network
         state = network.directory / "slurm"
         state.mkdir(mode=0o755)
         (state / "slurm.conf").write_text(
-            _CONFIGURATION.format(state=state, tracking=tracking, kill_wait=KILL_WAIT, nodes=nodes)
+            _CONFIGURATION.format(state=state, tracking=tracking, kill_wait=KILL_WAIT, nodes=nodes) + settings
         )
         (state / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (state / "munge.key").touch(0o600)
@@ -116,8 +118,10 @@ class Job:
 
 
 @contextlib.contextmanager
-def slurm_cluster(directory: Path, nodes: int = 2, tracking: Tracking = "linuxproc") -> Iterator[Slurm]:
+def slurm_cluster(
+    directory: Path, nodes: int = 2, tracking: Tracking = "linuxproc", settings: str = ""
+) -> Iterator[Slurm]:
     """Each slurmd sees a cgroup of its own as the top, so that Slurm touches none of the host's."""
     with contextlib.ExitStack() as stack:
         cgroups = [stack.enter_context(child_cgroup()) for _ in range(nodes)]
-        yield Slurm(stack.enter_context(Network(directory)), nodes, tracking, cgroups)
+        yield Slurm(stack.enter_context(Network(directory)), nodes, tracking, cgroups, settings)

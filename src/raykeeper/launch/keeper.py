@@ -149,6 +149,7 @@ class Keeper:
             self._wait_for_news()
         self._recording.describe(**describe_exit(status))
         self._succeeded = status == 0
+        self._was_terminated |= status in (-signal.SIGTERM, 128 + signal.SIGTERM)
         self._failed = status not in (0, -signal.SIGINT, -signal.SIGPIPE, 128 + signal.SIGINT)
         grace = self._crew.last_call.within(_GRACE_SECONDS) if self._crew else _GRACE_SECONDS
         processes.terminate(processes.wait_for_exit(_outside_our_session(), _LINGER_SECONDS), grace)
@@ -199,7 +200,9 @@ class Keeper:
 
     def _wind_up(self) -> None:
         crew = self._crew
-        end = crew.last_call.ask(afresh=True) if crew and not self._succeeded else None
+        end = None
+        if crew and not self._succeeded:
+            end = crew.last_call.ask(afresh=True, gave_way=self._was_terminated)
         if crew and end:
             self._recording.describe(**crew.last_call.facts)
         else:

@@ -17,14 +17,18 @@ _USUAL_KILL_WAIT = 30
 _GOING_ON = ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
 
 
-def why_ending(allocation: Allocation) -> SlurmEnd | None:
-    return read_ending(_scontrol("-o", "show", "job", allocation.job), allocation, os.environ, time.time())
+def why_ending(allocation: Allocation, *, gave_way: bool = False) -> SlurmEnd | None:
+    reply = _scontrol("-o", "show", "job", allocation.job)
+    return read_ending(reply, allocation, os.environ, time.time(), gave_way=gave_way)
 
 
 def read_ending(
-    reply: str, allocation: Allocation, environ: Mapping[str, str], now: float
+    reply: str, allocation: Allocation, environ: Mapping[str, str], now: float, *, gave_way: bool = False
 ) -> SlurmEnd | None:
-    """A signal proves nothing: users ask Slurm for SIGTERM as an early warning."""
+    """A signal proves nothing: users ask Slurm for SIGTERM as an early warning.
+
+    So is the one that opens a preemption's GraceTime, unless the command `gave_way` to it and ended.
+    """
     # Asked about the last task of an array, Slurm describes them all.
     line = next((line for line in reply.splitlines() if line.startswith(f"JobId={allocation.job} ")), "")
     # The job's name comes before these fields, and its comment and paths after.
@@ -35,11 +39,12 @@ def read_ending(
     fields = dict(word.partition("=")[::2] for word in reversed(known[1].split()))
     state, reason, restarts = fields["JobState"], fields.get("Reason"), fields.get("Restarts", "")
     requeued = restarts.isdecimal() and int(restarts) > allocation.restart
+    is_preempted = state == "PREEMPTED" or fields.get("PreemptTime", "None") != "None"
     if state in _GOING_ON and not requeued:
-        return None
+        return SlurmEnd.PREEMPTED if is_preempted and gave_way else None
     if state == "TIMEOUT" or reason == "TimeLimit":
         return SlurmEnd.TIME_LIMIT
-    if state == "PREEMPTED" or fields.get("PreemptTime", "None") != "None":
+    if is_preempted:
         return SlurmEnd.PREEMPTED
     if state == "NODE_FAIL" or reason == "NodeDown":
         return SlurmEnd.NODE_FAILED

@@ -25,10 +25,10 @@ class LastCall:
         self._asked_at = -math.inf
         self._kill_at = self._wind_up_at = math.inf
 
-    def ask(self, *, afresh: bool = False) -> SlurmEnd | None:
+    def ask(self, *, afresh: bool = False, gave_way: bool = False) -> SlurmEnd | None:
         now = time.monotonic()
         if self.end is None and (afresh or now - self._asked_at >= _ASK_EVERY):
-            self.end = controller.why_ending(self._allocation)
+            self.end = controller.why_ending(self._allocation, gave_way=gave_way)
             self._asked_at = time.monotonic()
             if self.end:
                 self.facts = self.end.as_facts(self._allocation.job, time.time())
