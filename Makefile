@@ -2,6 +2,7 @@ PYTHON ?= python3
 # Extra arguments for pytest or the benchmarks: make test ARGS='-k archive -x'
 ARGS ?=
 SEED ?= 1
+ONLY ?=
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
@@ -16,7 +17,7 @@ test-long: DEBIAN_TOOLS += dockerd:docker.io systemd-analyze:systemd containerd:
 	busybox:busybox-static iptables:iptables /usr/lib/cni/bridge:containernetworking-plugins
 test-long: CONDA_TOOLS += docker-compose:docker-compose kubelet:kubernetes-node kubectl:kubernetes-client
 
-.PHONY: help demo test lint test-system test-long faults bench debian-tools conda-tools
+.PHONY: help demo test lint test-system test-long versions faults bench debian-tools conda-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' Makefile
@@ -38,6 +39,10 @@ test-system: .venv/.has-dev debian-tools conda-tools ## Run the tests that need 
 
 test-long: .venv/.has-dev debian-tools conda-tools .tools/wheels ## Run the system tests that CI has no time for
 	$(BIN)/python -m pytest -m long -rsfE $(ARGS)
+
+versions: .venv/.has-dev ## Install beside three Rays and run the core stories; ONLY=oldest picks one
+	$(BIN)/python -m tests.versions.environments $(ONLY)
+	$(BIN)/python -m pytest -v tests/versions/installs.py tests/versions/stories.py $(if $(ONLY),-k $(ONLY)) $(ARGS)
 
 faults: .venv/.has-dev debian-tools ## Put a cluster with --peers through 50 faults; SEED=2 draws others
 	FAULT_SEED=$(SEED) $(BIN)/python -m benchmarks faults
