@@ -26,6 +26,8 @@ def test_half_a_character_does_not_stop_a_record():
     [
         ("EXPORT_ACTOR", '"ValueError: bad row 17"', '{"a": 1}'),
         ("EXPORT_NODE", "1700000000}", "1" + "0" * 400 + "}"),
+        ("EXPORT_TASK_7", '"attempt_number": 0', f'"attempt_number": {1 << 53}'),
+        ("EXPORT_TASK_7", '"attempt_number": 0', '"attempt_number": -1'),
         ("JOBS", '"1700000000"', "1e308"),
     ],
 )

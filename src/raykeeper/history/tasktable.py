@@ -19,7 +19,7 @@ class TaskTable:
     def __init__(self) -> None:
         self._tasks: dict[tuple[str, int], Task] = {}
         self._details: dict[tuple[str, int], tuple[Raw, ...]] = {}
-        self._last_attempt = 0
+        self._attempts: set[int] = set()
         self._ending: Ending | None = None
         self._briefs: list[Task] | None = None
 
@@ -30,8 +30,7 @@ class TaskTable:
             known = tasks.setdefault(key, account)
             if known is account:
                 details[key] = (account.detail,)
-                if account.attempt_number > self._last_attempt:
-                    self._last_attempt = account.attempt_number
+                self._attempts.add(account.attempt_number)
             else:
                 known.absorb(account)
                 details[key] += (account.detail,)
@@ -50,7 +49,7 @@ class TaskTable:
         return self._briefs
 
     def attempts(self, task_id: str) -> list[Task]:
-        keys = ((task_id, attempt) for attempt in range(self._last_attempt, -1, -1))
+        keys = ((task_id, attempt) for attempt in sorted(self._attempts, reverse=True))
         return [self._settled(self._tasks[key]) for key in keys if key in self._tasks]
 
     def row(self, brief: Task) -> Row:
