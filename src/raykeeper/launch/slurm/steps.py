@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import shutil
 import signal
+import tempfile
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from raykeeper.errors import RaykeeperError
 from raykeeper.host.python_call import python_call
@@ -56,7 +57,7 @@ def step_environment(environ: Mapping[str, str]) -> dict[str, str]:
 def start_members(nodes: Sequence[str], invitation: bytes) -> int:
     """Start a step with a member on each node. Return the pid of its srun, whose talk goes to our stderr."""
     arguments = [*_srun(nodes), *_INDEPENDENT, *python_call("raykeeper.launch.slurm.member")]
-    with open(os.memfd_create("invitation"), "w+b", buffering=0) as file:
+    with _nameless_file() as file:
         file.write(invitation)
         file.seek(0)
         return os.posix_spawn(
@@ -80,6 +81,12 @@ def go_to_first_node(allocation: Allocation, arguments: Sequence[str]) -> NoRetu
 
 def has_srun() -> bool:
     return shutil.which("srun") is not None
+
+
+def _nameless_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):  # Conda's Python is built without it.
+        return open(os.memfd_create("invitation"), "w+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def _srun(nodes: Sequence[str]) -> list[str]:
