@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from raykeeper.host.processes import Process, all_processes, descendants_in, observe, send, wait_for_exit
 
@@ -35,17 +36,15 @@ def start_anchored(
     with open(ours, "wb") as pipe:
         held = max(theirs, ours, hold) + 1
         try:
-            pid = os.posix_spawn(
-                sys.executable,
+            pid = _spawn_in_own_session(
                 [sys.executable, "-I", "-S", str(_SCRIPT)],
                 {name: value for name, value in environment.items() if name in ("LD_LIBRARY_PATH", "LANG")},
-                file_actions=[
+                [
                     (os.POSIX_SPAWN_DUP2, hold, held),
                     (os.POSIX_SPAWN_DUP2, theirs, 0),
                     (os.POSIX_SPAWN_OPEN, 1, str(output), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
                     (os.POSIX_SPAWN_DUP2, 1, 2),
                 ],
-                setsid=True,
             )
         finally:
             os.close(theirs)
@@ -58,6 +57,19 @@ def start_anchored(
             "open_files": open_files,
         }
         pipe.write(marshal.dumps({**order, "hold": [held]}))
+
+
+def _spawn_in_own_session(argv: list[str], environment: Mapping[str, str], actions: list[Any]) -> int:
+    with contextlib.suppress(NotImplementedError):
+        return os.posix_spawn(argv[0], argv, environment, file_actions=actions, setsid=True)
+    # Conda's Python is built without that flag, so the anchor does it. Until then, our own session
+    # would pass for its family.
+    pid = os.posix_spawn(argv[0], argv, environment, file_actions=actions)
+    while os.getsid(pid) != pid:
+        if os.waitpid(pid, os.WNOHANG)[0]:
+            raise ChildProcessError(f"{argv[0]} ended before it could start Ray")
+        time.sleep(0.005)
+    return pid
 
 
 def is_anchor(arguments: Sequence[str]) -> bool:

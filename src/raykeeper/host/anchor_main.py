@@ -16,6 +16,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> None:
+    if os.getsid(0) != os.getpid():
+        os.setsid()
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     data = sys.stdin.buffer.read()
