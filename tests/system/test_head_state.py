@@ -38,6 +38,7 @@ def cluster(network, *head_options, env=None):
     return head, worker
 
 
+@pytest.mark.long
 def test_the_embedded_store_keeps_jobs_and_actors_through_a_kill_and_a_power_loss(network):
     head, worker = cluster(network, "--state-dir=/tmp/state")
     run = head.status()["run"]

@@ -247,6 +247,7 @@ def test_minio_serves_other_machines_and_keeps_objects_over_a_restart(network):
     a.run("python", "-c", f"{store}; assert store.get('key').bytes() == b'value'", env=minio.env)
 
 
+@pytest.mark.long
 def test_ray_runs_a_task_on_another_machine(network):
     head, worker = network.add("head"), network.add("worker")
     rays.start_head(head)
