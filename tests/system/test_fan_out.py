@@ -1,5 +1,6 @@
-"""`grep --ray-address` on a real cluster of two nodes."""
+"""`grep` and `verify` with `--ray-address`, on a real cluster of two nodes."""
 
+import json
 import os
 
 import pytest
@@ -38,6 +39,15 @@ def test_two_nodes_find_what_one_machine_does_or_say_why_they_cannot(network):
     nobody = grep(shared, "--ray-address", f"{worker.ip}:1")
     assert nobody.returncode == 2
     assert "Ray does not answer" in nobody.stderr
+
+    segment = max((network.shared / "archive/runs").rglob("*.zst"), key=lambda path: path.stat().st_size)
+    segment.write_bytes(b"?" + segment.read_bytes()[1:])
+    alone, spread = (
+        head.run("raykeeper", "verify", "--json", "--archive", shared, *words, check=False)
+        for words in ([], ["--ray-address=auto"])
+    )
+    assert (alone.returncode, spread.returncode, spread.stdout) == (3, 3, alone.stdout), spread.stderr
+    assert json.loads(alone.stdout)["damage"][0]["file"].endswith(".log")
 
 
 @pytest.mark.long

@@ -41,22 +41,13 @@ class RayFanOut:
     def map(
         self, work: Callable[[Store, Item], Result], items: Iterable[Item]
     ) -> Generator[Result, None, None]:
-        unfinished = set()
-
         def submit(item: Item) -> Any:
-            ticket = self._task.remote(VERSION, self._location, self._landmark, pickle.dumps((work, item)))
-            unfinished.add(ticket)
-            return ticket
+            return self._task.remote(VERSION, self._location, self._landmark, pickle.dumps((work, item)))
 
         in_flight = min(_MOST_IN_FLIGHT, 2 * max(1, int(self._ray.cluster_resources().get("CPU", 0))))
-        try:
-            for ticket in ahead(map(submit, items), in_flight):
-                result: Result = self._outcome(ticket)
-                unfinished.discard(ticket)
-                yield result
-        finally:
-            for ticket in unfinished if self._ray.is_initialized() else ():
-                self._ray.cancel(ticket)
+        # Abandoned tasks are few, and end with the job. Cancelling one as it replies can abort Ray's driver.
+        for ticket in ahead(map(submit, items), in_flight):
+            yield self._outcome(ticket)
 
     def _outcome(self, ticket: Any) -> Any:
         try:
