@@ -7,7 +7,7 @@ import math
 
 from raykeeper.archive.catalog import has_tombstone, list_traces
 from raykeeper.archive.keys import RunKey
-from raykeeper.archive.store import Store
+from raykeeper.archive.store import Entry, Store
 
 _DELETES_AT_ONCE = 1000
 
@@ -25,11 +25,11 @@ def purge(store: Store, run: RunKey) -> None:
     store.sweep(run.segments, math.inf)
 
 
-def half_purged(store: Store) -> list[RunKey]:
-    """Buried runs that still have objects: a pruning was cut short, or a writer came late."""
+def sort_out(store: Store) -> tuple[dict[RunKey, list[Entry]], list[RunKey]]:
+    """From one listing: the runs that stand, and the buried ones that still have objects.
+
+    Those are left when a pruning is cut short, or a writer comes late.
+    """
     runs, with_segments = list_traces(store)
-    return sorted(
-        run
-        for run, entries in runs.items()
-        if has_tombstone(entries) and (run in with_segments or entries[1:])
-    )
+    standing = {run: entries for run, entries in runs.items() if not has_tombstone(entries)}
+    return standing, sorted(run for run in runs.keys() - standing if run in with_segments or runs[run][1:])

@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from raykeeper.archive.catalog import is_pruned, list_runs
+from raykeeper.archive.catalog import is_pruned
 from raykeeper.archive.keys import CATALOG, RunKey, is_compactor, parse_segment_key
 from raykeeper.archive.location import store_time
-from raykeeper.archive.purging import bury, half_purged, purge
+from raykeeper.archive.purging import bury, purge, sort_out
 from raykeeper.archive.store import Entry, Store, fetch_each
 from raykeeper.errors import PrunedError, RefError, StoreRefusedError
 from raykeeper.history.overview import Place, describe_run
@@ -33,8 +33,9 @@ class Plan:
 
 
 def plan_pruning(store: Store, policy: Policy, cluster: str | None = None) -> Plan:
-    listing = {key: found for key, found in list_runs(store).items() if cluster in (None, key.cluster)}
-    unfinished = tuple(key for key in half_purged(store) if cluster in (None, key.cluster))
+    standing, half_purged = sort_out(store)
+    listing = {key: found for key, found in standing.items() if cluster in (None, key.cluster)}
+    unfinished = tuple(key for key in half_purged if cluster in (None, key.cluster))
     if cluster and not listing and not store.folders(f"{CATALOG}/{cluster}"):
         raise RefError(f"{store.location} has no cluster {cluster!r}. `raykeeper ls` lists them.")
     now = _cautious_time(store) if listing else time.time()
