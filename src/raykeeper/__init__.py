@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from raykeeper.history.following import follow
     from raykeeper.history.logfile import LogFile
     from raykeeper.history.model import Gap, Node, Run
-    from raykeeper.history.search.query import Hit, Query, Tally
+    from raykeeper.history.search.query import FileCount, Hit, Query
     from raykeeper.history.search.searching import Search, search
     from raykeeper.history.selection import Selection
     from raykeeper.history.state import Page, RunState, TaskLog
@@ -28,6 +28,7 @@ __all__ = [
     "Damage",
     "DamageError",
     "Exported",
+    "FileCount",
     "Finding",
     "Gap",
     "Hit",
@@ -44,7 +45,6 @@ __all__ = [
     "Search",
     "Selection",
     "StoreError",
-    "Tally",
     "TaskLog",
     "Verdict",
     "Verified",
@@ -69,7 +69,7 @@ _MODULES = {
     "history.following": ("follow",),
     "history.logfile": ("LogFile",),
     "history.model": ("Gap", "Node", "Run"),
-    "history.search.query": ("Hit", "Query", "Tally"),
+    "history.search.query": ("FileCount", "Hit", "Query"),
     "history.search.searching": ("Search", "search"),
     "history.selection": ("Selection",),
     "history.state": ("Page", "RunState", "TaskLog"),

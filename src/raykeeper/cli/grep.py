@@ -16,7 +16,7 @@ from raykeeper.cli.terminal import say
 from raykeeper.errors import DamageError, RaykeeperError
 
 if TYPE_CHECKING:
-    from raykeeper.history.search.query import Query, Tally
+    from raykeeper.history.search.query import FileCount, Query
     from raykeeper.history.search.searching import Search
     from raykeeper.history.selection import Selection
 
@@ -150,7 +150,7 @@ def _search(query: Query, ref: str, options: dict[str, Any]) -> bool:
         found = False
         try:
             found = (
-                any(tally.lines for tally in results.counts())
+                any(count.lines for count in results.counts())
                 if options["quiet"]
                 else _print(results, options)
             )
@@ -193,11 +193,11 @@ def _print(results: Search, options: dict[str, Any]) -> bool:
     report = JsonReport(results) if options["as_json"] else TextReport(results, style)
     naming = options["having"] or options["lacking"]
 
-    def listed(tally: Tally) -> bool:
-        return bool(tally.lines) is not options["lacking"] if naming else results.query.max_count != 0
+    def listed(count: FileCount) -> bool:
+        return bool(count.lines) is not options["lacking"] if naming else results.query.max_count != 0
 
     if naming or options["count"]:
-        output = report.tallies(filter(listed, results.counts()), numbers=not naming)
+        output = report.counts(filter(listed, results.counts()), numbers=not naming)
     else:
         output = report.hits(results)
     with Output() as out:

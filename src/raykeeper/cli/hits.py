@@ -12,7 +12,7 @@ from raykeeper.cli.terminal import one_line, plain
 
 if TYPE_CHECKING:
     from raykeeper.history.logfile import LogFile
-    from raykeeper.history.search.query import Hit, Tally
+    from raykeeper.history.search.query import FileCount, Hit
     from raykeeper.history.search.searching import Search
 
 _NAME, _NUMBER, _MATCH = b"35", b"32", b"1;31"
@@ -83,8 +83,8 @@ class TextReport:
                 where = self._painted(b"%d" % (offset + start), _NUMBER) + mark if style.offsets else b""
                 yield prefix + where + shown + b"\n"
 
-    def tallies(self, tallies: Iterable[Tally], *, numbers: bool) -> Iterator[bytes]:
-        for log, path, lines in tallies:
+    def counts(self, counts: Iterable[FileCount], *, numbers: bool) -> Iterator[bytes]:
+        for log, path, lines in counts:
             name = [self._name(log, path)] if self._style.names or not numbers else []
             yield b":".join([*name, b"%d" % lines] if numbers else name) + b"\n"
 
@@ -136,9 +136,9 @@ class JsonReport:
             for hit in hits
         )
 
-    def tallies(self, tallies: Iterable[Tally], *, numbers: bool) -> Iterator[bytes]:
+    def counts(self, counts: Iterable[FileCount], *, numbers: bool) -> Iterator[bytes]:
         return _listed(
-            _file(log, path) | ({"count": lines} if numbers else {}) for log, path, lines in tallies
+            _file(log, path) | ({"count": lines} if numbers else {}) for log, path, lines in counts
         )
 
 

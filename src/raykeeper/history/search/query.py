@@ -61,7 +61,9 @@ class Hit(NamedTuple):
         return self.log.paths.index(self.path)
 
 
-class Tally(NamedTuple):
+class FileCount(NamedTuple):
+    """How many lines of one file were selected."""
+
     log: LogFile
     path: str
     lines: int

@@ -15,7 +15,7 @@ from raykeeper.history.refs import LAST
 from raykeeper.history.search.matcher import Span, matcher_for
 from raykeeper.history.search.pipeline import Pipeline
 from raykeeper.history.search.planning import Target, plan_file
-from raykeeper.history.search.query import Hit, Query, Tally
+from raykeeper.history.search.query import FileCount, Hit, Query
 from raykeeper.history.search.scanning import Cut, scan
 from raykeeper.history.search.scope import shares
 from raykeeper.history.search.stitching import LONGEST_LINE, Stitcher
@@ -55,13 +55,13 @@ class Search:
             for _, _, hits in files:
                 yield from hits
 
-    def counts(self) -> Generator[Tally, None, None]:
+    def counts(self) -> Generator[FileCount, None, None]:
         """How many lines of each file are selected, also where none is."""
         query = dataclasses.replace(self.query, before=0, after=0, numbered=False)
         with contextlib.closing(self._files(query, counting=True)) as files:
             for target, stitcher, hits in files:
                 deque(hits, maxlen=0)
-                yield Tally(target.log, target.path, stitcher.selected)
+                yield FileCount(target.log, target.path, stitcher.selected)
 
     def spans(self, hit: Hit) -> list[Span]:
         """Where the pattern matches in a hit's text."""
