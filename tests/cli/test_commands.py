@@ -1,12 +1,15 @@
 """The commands, as a user runs them."""
 
+import fcntl
 import json
 import os
 import pty
 import shutil
 import signal
+import struct
 import subprocess
 import sys
+import termios
 import time
 from pathlib import Path
 
@@ -14,6 +17,7 @@ import pytest
 
 import raykeeper
 from raykeeper.cli.main import COMMANDS
+from raykeeper.cli.progress import Progress
 from raykeeper.cli.terminal import TerminalFilter
 from tests.doubles.fixtures import RAYKEEPER
 from tests.doubles.recording import exported
@@ -210,7 +214,7 @@ def test_wrong_usage_exits_with_2(cli):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example(command):
-    shown = subprocess.run([*RAYKEEPER, command, "--help"], capture_output=True, text=True).stdout
+    shown = typed(command, "--help").stdout
     assert f"raykeeper {command}" in shown.partition("Example")[2]
 
 
@@ -222,3 +226,66 @@ def test_help_imports_nothing_heavy():
     }
     assert "click" in imported
     assert not imported & {"ray", "msgspec", "zstandard", "obstore", "psutil", "rich"}
+
+
+def typed(*words):
+    return subprocess.run([*RAYKEEPER, *words], capture_output=True, text=True)
+
+
+def test_help_says_what_each_command_does():
+    rows = {line.split()[0]: line.split()[1:] for line in typed("--help").stdout.splitlines() if line}
+    assert [command for command in COMMANDS if not rows[command][-1].endswith(".")] == []
+    assert "..." not in [rows[command][-1][-3:] for command in COMMANDS]
+
+
+@pytest.mark.parametrize("words", [(), ("logs",)])
+def test_help_is_a_word_too(words):
+    assert typed("help", *words).stdout == typed(*words, "--help").stdout != ""
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["log"], "Did you mean 'logs'?"),
+        (["Docter"], "Did you mean 'doctor'?"),
+        (["--archive", "/a", "ls"], "Options follow the command: raykeeper ls --archive ..."),
+    ],
+)
+def test_a_slip_gets_advice(words, advice):
+    done = typed(*words)
+    assert (done.returncode, advice in done.stderr) == (2, True)
+
+
+def test_ls_takes_a_near_kind_for_a_slip_unless_something_has_that_name(session, record, cli):
+    session.start_node()
+    record().stop()
+    assert "Did you mean `raykeeper ls jobs`?" in cli("ls", "job", status=1).stderr
+    cli("import", "--cluster", "job", Session(session.temp_dir, "session_other").start_node().logs)
+    assert b"session_other" in cli("ls", "job").stdout
+
+
+def test_verify_does_not_call_an_empty_archive_intact(session, record, cli):
+    session.start_node()
+    record().stop()
+    cli("prune", "--keep-last", "0", "-y")
+    assert "nothing was checked" in cli("verify").stderr
+
+
+def test_export_reports_its_way_to_the_total(session, record, find, tmp_path):
+    session.append("big.log", b"x" * (9 << 20))
+    session.append("small.log", b"y")
+    record().stop()
+    reports = []
+    raykeeper.export(find(), tmp_path / "out", progress=lambda *report: reports.append(report))
+    total = (9 << 20) + 1
+    assert (reports[-1], len(reports) > 2, reports) == ((total, total), True, sorted(reports))
+
+
+def test_progress_fits_its_terminal(monkeypatch):
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 20, 0, 0))
+    with open(theirs, "w") as terminal, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", terminal)
+        Progress(after=0).show("0123456789" * 5)
+        assert os.read(ours, 100) == b"\rraykeeper: 01234567\r"
+    os.close(ours)

@@ -63,3 +63,15 @@ def test_no_flipped_bit_that_matters_escapes(store, batch_size):
             harmless += 1
         flip(path, position, bit)
     assert harmless < 5  # zstd ignores a few bits.
+
+
+def test_why_tells_of_damage_that_only_reading_shows(session, record, store, cli):
+    session.start_node()
+    record().stop()
+    assert "nothing is recorded as having failed" in cli("why").stdout.decode()
+    flip(segments(store)[0], 20)
+
+    done = cli("why")
+
+    assert ("Part of the run is damaged" in done.stdout.decode(), "raylet.out" in done.stderr) == (True, True)
+    assert "damage" in {gap["reason"] for gap in json.loads(cli("why", "--json").stdout)["gaps"]}

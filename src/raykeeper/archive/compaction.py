@@ -27,7 +27,7 @@ _SITES_AT_ONCE = 4  # Each may hold some 80 MiB.
 
 
 @dataclass
-class Tally:
+class Compacted:
     """Objects and their bytes, deleted and written."""
 
     removed: int = 0
@@ -37,7 +37,7 @@ class Tally:
     live_writers: int = 0
     damage: list[str] = field(default_factory=list)
 
-    def add(self, other: Tally) -> None:
+    def add(self, other: Compacted) -> None:
         for name, value in vars(other).items():
             setattr(self, name, getattr(self, name) + value)
 
@@ -70,9 +70,9 @@ def plan_batch(segments: Sequence[Stored], full: int = FULL_SEGMENT) -> list[Sto
     return batch if len(batch) > 1 else []
 
 
-def compact_run(store: Store, run: RunKey, now: float, silent_for: float | None = None) -> Tally:
+def compact_run(store: Store, run: RunKey, now: float, silent_for: float | None = None) -> Compacted:
     """`now` is by the store's clock. Without `silent_for`, a writer is dead once it has missed its beats."""
-    tally = Tally()
+    tally = Compacted()
     try:
         with contextlib.suppress(PrunedError):
             _compact(store, run, now, silent_for, tally)
@@ -81,13 +81,13 @@ def compact_run(store: Store, run: RunKey, now: float, silent_for: float | None 
             raise
     if is_pruned(store, run):
         purge(store, run)  # What we wrote may have come after the pruning.
-        return Tally()
+        return Compacted()
     for prefix in (run.segments, run.catalog):
         store.sweep(prefix, now - _ABANDONED_PUT)
     return tally
 
 
-def _compact(store: Store, run: RunKey, now: float, silent_for: float | None, tally: Tally) -> None:
+def _compact(store: Store, run: RunKey, now: float, silent_for: float | None, tally: Compacted) -> None:
     catalog = RunCatalog(store, run)
     heard = catalog.stored(store.entries(run.catalog))
     if heard is None:
@@ -104,7 +104,7 @@ def _compact(store: Store, run: RunKey, now: float, silent_for: float | None, ta
         tally.add(done)
     writers = {one.key.writer: site for site, found in by_site.items() for one in found}
     removed, written = gather_summaries(store, run, catalog, writers, live)
-    tally.add(Tally(len(removed), sum(removed), len(written), sum(written)))
+    tally.add(Compacted(len(removed), sum(removed), len(written), sum(written)))
 
 
 def _segments(store: Store, run: RunKey) -> Iterator[tuple[SegmentKey, Entry]]:
@@ -117,9 +117,9 @@ class _Site:
     def __init__(self, store: Store, segments: Sequence[Stored]) -> None:
         self._store = store
         self._all = segments
-        self._tally = Tally()
+        self._tally = Compacted()
 
-    def compact(self) -> Tally:
+    def compact(self) -> Compacted:
         waiting = outermost(self._all)
         # A writer that died during a merge left the sources beside the result.
         inner = set(self._all) - set(waiting)
@@ -143,7 +143,7 @@ class _Site:
         covers = [Span(key.writer, key.first, key.last) for key in keys]
         target = keys[0]._replace(writer=writer, first=1, last=1)
         merged = store_merged(self._store, target, list(sources.values()), covers)
-        self._tally.add(Tally(written=1, written_size=merged.size))
+        self._tally.add(Compacted(written=1, written_size=merged.size))
         self._delete(list(sources))
         return merged
 
@@ -161,7 +161,7 @@ class _Site:
 
     def _delete(self, segments: Sequence[Stored]) -> None:
         self._store.delete([str(one.key) for one in segments])
-        self._tally.add(Tally(removed=len(segments), removed_size=sum(one.size for one in segments)))
+        self._tally.add(Compacted(removed=len(segments), removed_size=sum(one.size for one in segments)))
 
 
 def _includes(outer: SegmentKey, inner: SegmentKey) -> bool:

@@ -8,7 +8,7 @@ import time
 import unicodedata
 from typing import NamedTuple
 
-from raykeeper.errors import StoreRefusedError, UsageError
+from raykeeper.errors import UsageError
 
 FORMAT = 1
 MARKER = "raykeeper.json"
@@ -103,10 +103,3 @@ def check_cluster_name(name: str) -> str:
 def cluster_name_from(text: str) -> str:
     unaccented = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", unaccented).strip("_.-")[:100] or "default"
-
-
-def unknown_format(where: str, version: object) -> StoreRefusedError:
-    return StoreRefusedError(
-        f"{where} is in archive format {version}, and this raykeeper knows only format {FORMAT}. "
-        "Upgrade raykeeper."
-    )

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from raykeeper.archive.directory import DirectoryStore
-from raykeeper.archive.keys import FORMAT, MARKER, PROBES, new_id, unknown_format
+from raykeeper.archive.keys import FORMAT, MARKER, PROBES, new_id
 from raykeeper.archive.store import Store
 from raykeeper.errors import (
     DamageError,
@@ -70,7 +70,10 @@ def holds_archive(store: Store) -> bool:
             f'If this version of raykeeper wrote the archive, the file should hold {{"format": {FORMAT}}}.'
         ) from None
     if version != FORMAT:
-        raise unknown_format(store.location, version)
+        raise StoreRefusedError(
+            f"{store.location} is in archive format {version}, "
+            f"and this raykeeper knows only format {FORMAT}. Upgrade raykeeper."
+        )
     return True
 
 

@@ -30,6 +30,7 @@ class Reader:
         self.flushes: dict[str, int] = {}
         self.gaps: list[Gap] = []
         self.damage: list[str] = []
+        self.unreadable: set[str] = set()  # What `read` has met so far, which no index shows.
         self._store = store
         self._run = run
         self._sites = sorted(sites)
@@ -80,6 +81,7 @@ class Reader:
         else:
             problems.append(f"Bytes {start}-{end} of {generation.latest.path} left the archive just now.")
         if problems:
+            self.unreadable.update(problems)
             raise DamageError("\n".join(dict.fromkeys(problems)))
 
     @property

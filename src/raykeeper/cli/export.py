@@ -5,6 +5,7 @@ import dataclasses
 import click
 
 from raykeeper.cli.options import archive_option, json_option, within_option
+from raykeeper.cli.progress import Progress
 from raykeeper.cli.reports import fail_on_damage, note_gaps, print_json
 from raykeeper.cli.terminal import say
 from raykeeper.errors import RaykeeperError
@@ -31,7 +32,15 @@ def command(
     from raykeeper.history.exporting import export
 
     selection = open_archive(archive).find(ref, within)
-    exported = export(selection, directory, pattern)
+    with Progress() as progress:
+        exported = export(
+            selection,
+            directory,
+            pattern,
+            progress=lambda written, total: progress.show(
+                f"Wrote {size_text(written)} of {size_text(total)}."
+            ),
+        )
     if pattern and not exported.files and not exported.damage:
         raise RaykeeperError(f"No file of {selection.kind} {selection.id} matches {pattern!r}.")
     if as_json:

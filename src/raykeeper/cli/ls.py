@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,7 +11,7 @@ from raykeeper.cli import ls_state
 from raykeeper.cli.options import archive_option, json_option, within_option
 from raykeeper.cli.reports import fail_on_damage, note_gaps, print_json, print_table, time_text
 from raykeeper.cli.terminal import say
-from raykeeper.errors import UsageError
+from raykeeper.errors import RefError, UsageError
 from raykeeper.wording import size_text
 
 if TYPE_CHECKING:
@@ -126,6 +127,26 @@ def _state(selection: Selection, kind: str, filters: Sequence[str], limit: int |
     return Listing(header, [cells(row) for row in page.rows], records, state.damage())
 
 
+def _kind_and_ref(words: Sequence[str]) -> tuple[str, str | None]:
+    kind, *refs = words if words and words[0] in _ALL_KINDS else ("runs", *words)
+    if len(refs) > 1:
+        raise UsageError(
+            f"Cannot list {' '.join(words)!r}. Give one of {', '.join(_ALL_KINDS)}, then one REF."
+        )
+    return kind, refs[0] if refs else None
+
+
+def _listing(archive: Archive, kind: str, ref: str | None, within: str | None) -> Listing:
+    try:
+        return KINDS[kind](archive, ref, within)
+    except RefError as error:
+        # A cluster may be called `job`, so the word is first tried as a REF.
+        near = difflib.get_close_matches((ref or "").lower(), _ALL_KINDS, n=1, cutoff=0.8)
+        if kind == "runs" and near and not error.candidates:
+            raise RefError(f"Nothing is called {ref!r}. Did you mean `raykeeper ls {near[0]}`?") from None
+        raise
+
+
 @click.command("ls", short_help="List runs, nodes, jobs, actors, tasks, workers, files or gaps.")
 @click.argument("words", nargs=-1, metavar="[KIND] [REF]")
 @click.option(
@@ -166,19 +187,15 @@ def command(
     """
     from raykeeper.history.archive import open_archive
 
-    kind, *refs = words if words and words[0] in _ALL_KINDS else ("runs", *words)
-    if len(refs) > 1:
-        raise UsageError(
-            f"Cannot list {' '.join(words)!r}. Give one of {', '.join(_ALL_KINDS)}, then one REF."
-        )
+    kind, ref = _kind_and_ref(words)
     if filters and kind in KINDS:
         raise UsageError(f"--filter does not apply to {kind}. It is for {', '.join(ls_state.COLUMNS)}.")
     opened = open_archive(archive)
     if kind in KINDS:
-        listing = KINDS[kind](opened, refs[0] if refs else None, within)
+        listing = _listing(opened, kind, ref, within)
         listing = listing._replace(rows=listing.rows[:limit], records=listing.records[:limit])
     else:
-        selection = opened.find(refs[0] if refs else "last", within)
+        selection = opened.find(ref or "last", within)
         listing = _state(selection, kind, filters, limit or (None if as_json else _TABLE_ROWS))
     if as_json:
         print_json(listing.records)

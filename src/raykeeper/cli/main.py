@@ -2,42 +2,28 @@
 
 from __future__ import annotations
 
+import difflib
 import errno
 import importlib
+import keyword
 import os
 import signal
 import sys
 
 import click
 
-from raykeeper.cli.terminal import plain, say
+from raykeeper.cli.terminal import one_line, plain, say
 from raykeeper.errors import RaykeeperError
 from raykeeper.version import VERSION
 
-# Command name to module, in the order that --help shows. Each module defines `command`.
-COMMANDS = {
-    "run": "run",
-    "start": "start",
-    "collect": "collect",
-    "status": "status",
-    "switchover": "switchover",
-    "stop": "stop",
-    "ls": "ls",
-    "logs": "logs",
-    "grep": "grep",
-    "why": "why",
-    "doctor": "doctor",
-    "bundle": "bundle",
-    "export": "export",
-    "serve": "serve",
-    "clean": "clean",
-    "import": "import_",
-    "verify": "verify",
-    "compact": "compact",
-    "prune": "prune",
-    "inject": "inject",
-    "hook": "hook",
+# As --help shows them. Each has a module that defines `command`.
+GROUPS = {
+    "Run Ray and record it": ("run", "start", "collect", "status", "switchover", "stop"),
+    "Read what was recorded": ("ls", "logs", "grep", "export", "serve"),
+    "Explain": ("why", "doctor", "bundle"),
+    "Tend": ("clean", "import", "verify", "compact", "prune", "inject", "hook"),
 }
+COMMANDS = tuple(name for names in GROUPS.values() for name in names)
 
 
 def _explain(error: OSError) -> str:
@@ -47,6 +33,12 @@ def _explain(error: OSError) -> str:
     return f"{error.filename or 'A system call failed'}: {error.strerror or error}"
 
 
+def _load(name: str) -> click.Command:
+    module = importlib.import_module(f"raykeeper.cli.{name}{'_' if keyword.iskeyword(name) else ''}")
+    command: click.Command = module.command
+    return command
+
+
 class LazyCommands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -54,8 +46,34 @@ class LazyCommands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"raykeeper.cli.{COMMANDS[cmd_name]}").command
-        return command
+        return _load(cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for title, names in GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(name.ljust(width), _load(name).get_short_help_str(99)) for name in names]
+                )
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args[:1] == ["help"] and not ctx.resilient_parsing:
+            args = [*args[1:2], "--help"]
+        named = next((word for word in args if word in COMMANDS), None)
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if named is None:
+                raise
+            ctx.fail(f"Options follow the command: raykeeper {named} {one_line(error.option_name)} ...")
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not ctx.resilient_parsing:
+            near = difflib.get_close_matches(args[0].lower(), COMMANDS, n=1, cutoff=0.7)
+            ctx.fail(f"No such command {args[0]!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> None:
         try:
@@ -90,9 +108,10 @@ def raykeeper() -> None:
     """The flight recorder and watchman for Ray clusters.
 
     \b
-    Example:
+    Examples:
       raykeeper run -- python train.py
-      raykeeper logs
+      raykeeper why
+      raykeeper logs --help
     """
 
 

@@ -18,7 +18,7 @@ cluster_option = click.option(
     "--cluster",
     metavar="NAME",
     envvar="RAYKEEPER_CLUSTER",
-    help="The name to file runs under. It outlives restarts. Also $RAYKEEPER_CLUSTER.",
+    help="The cluster's name in the archive. It outlives restarts. Also $RAYKEEPER_CLUSTER.",
 )
 
 within_option = click.option(

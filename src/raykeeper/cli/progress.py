@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import time
 
@@ -40,6 +41,8 @@ class Progress:
 
     def _draw(self, line: str) -> None:
         with contextlib.suppress(OSError):
+            # A line that wraps cannot be drawn over.
+            line = line[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1]
             sys.stderr.write(f"\r{line:<{self._width}}\r")
             sys.stderr.flush()
         self._width = len(line)

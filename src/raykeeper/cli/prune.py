@@ -45,7 +45,7 @@ _REASONS = {
     help="Keep a run with no recorded end until it has been silent for so long.",
 )
 @click.option("--cluster", metavar="NAME", help="Only this cluster's runs.")
-@click.option("--yes", is_flag=True, help="Delete. Without it, only show the plan.")
+@click.option("-y", "--yes", is_flag=True, help="Delete. Without it, only show the plan.")
 @archive_option
 @json_option
 def command(

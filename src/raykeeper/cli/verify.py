@@ -60,7 +60,7 @@ def command(
     else:
         for damage in result.damage:
             print_line(_describe(damage))
-    say(_verdict(result))
+    say(_verdict(result) if result.runs else f"{opened.location} holds no runs, so nothing was checked.")
     if result.damage:
         raise click.exceptions.Exit(_FOUND_A_FAILURE)
 

@@ -58,6 +58,8 @@ def command(ref: str, within: str | None, archive: str | None, as_json: bool) ->
         )
     elif is_text:
         text = "No findings: no rule knows this text. That does not make it healthy."
+    elif any(gap.reason == "damage" for gap in verdict.gaps):
+        text = "No findings in what could be read. Part of the run is damaged, and may have held the cause."
     else:
         text = (
             f"No findings: nothing is recorded as having failed in {verdict.run if ref == 'last' else ref}."

@@ -59,7 +59,6 @@ class Gatherer:
         self._events = self._state.events()
         self._elsewhere = {node.id for node in view.nodes(view.places)} - self._directory_of.keys()
         self.gaps += [gap for one in self._directories for gap in one.gaps()]
-        self.gaps += [Gap("damage", text) for one in self._directories for text in one.reader.damage]
 
     def gather(self) -> Evidence:
         run = self._view.describe()
@@ -81,7 +80,7 @@ class Gatherer:
             facts=run.facts,
         )
         evidence, gaps = with_pods(evidence, self._view, self._directories, self._state)
-        self.gaps += gaps
+        self.gaps += [*gaps, *(Gap("damage", text) for text in self._state.damage())]
         return evidence
 
     def _said(self, event: Row) -> Said:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,13 +24,26 @@ class Exported:
     damage: tuple[str, ...]
 
 
-def export(selection: Selection, directory: str | os.PathLike[str], pattern: str | None = None) -> Exported:
+def export(
+    selection: Selection,
+    directory: str | os.PathLike[str],
+    pattern: str | None = None,
+    *,
+    progress: Callable[[int, int], None] = lambda written, total: None,
+) -> Exported:
     """Write all that is intact. A directory that several nodes shared goes once, under the first of them."""
     root = Path(directory)
     logs = selection.files(pattern)
     damage = selection.damage()
     log_dirs: dict[Path, None] = {}
     files = size = 0
+    total = sum(log.size for log in logs)
+
+    def reported(chunks: Iterable[bytes], written: int) -> Iterator[bytes]:
+        for chunk in chunks:
+            yield chunk
+            progress(written := written + len(chunk), total)
+
     for log in logs:
         folder = [selection.id if selection.kind == "node" else log.place, log.run, LOGS]
         for generation, path in zip(log.generations, log.paths, strict=True):
@@ -39,7 +52,7 @@ def export(selection: Selection, directory: str | os.PathLike[str], pattern: str
                 damage.append(f"{'/'.join(parts)!r} was not written: its name leads outside {root}.")
                 continue
             try:
-                _write(root, parts, log.reader.read(generation), generation.age_order[0])
+                _write(root, parts, reported(log.reader.read(generation), size), generation.age_order[0])
             except DamageError as error:
                 damage.append(str(error))
             except (FileExistsError, IsADirectoryError):

@@ -108,8 +108,11 @@ class RunState:
         return [gap for one in self._current().directories for gap in one.gaps() if gap.file is None]
 
     def damage(self) -> list[str]:
+        """What could not be read in the run's directories, by this or by anything else so far."""
         accounts = self._current()
-        return [*(text for one in accounts.directories for text in one.reader.damage), *accounts.tail.damage]
+        readers = [one.reader for one in accounts.directories]
+        texts = [text for reader in readers for text in (*reader.damage, *sorted(reader.unreadable))]
+        return list(dict.fromkeys("\n".join([*texts, *accounts.tail.damage]).splitlines()))
 
     def task_log(self, row: Row, suffix: Literal["out", "err"]) -> TaskLog | None:
         name, start, end = output_range(row, suffix)

@@ -1,4 +1,4 @@
-"""Opens many runs a wave at a time, recent ones first: memory stays flat, and a search can stop early."""
+"""Opens many runs a wave at a time, recent ones first: few are held at once, and a search can stop early."""
 
 from __future__ import annotations
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raykeeper.raycompat.labels import describe_log
-from raykeeper.raycompat.layout import LOGS, parse_log_name
+from raykeeper.raycompat.layout import LOGS, SPILLED_PREFIX, parse_log_name
+from raykeeper.raycompat.lifecycle import ADDRESS_FILE
 
 GCS, RAYLET, DASHBOARD = "GCS", "raylet", "dashboard"
 DASHBOARD_AGENT, RUNTIME_ENV_AGENT = "dashboard agent", "runtime env agent"
@@ -126,8 +127,8 @@ def remove_leftovers(raylet: Raylet, *, last_in_temp_dir: bool) -> None:
             if socket.is_socket():
                 socket.unlink()
     if raylet.node_id:
-        shutil.rmtree(session_dir / f"ray_spilled_objects_{raylet.node_id}", ignore_errors=True)
-    address_file = session_dir.parent / "ray_current_cluster"
+        shutil.rmtree(session_dir / f"{SPILLED_PREFIX}_{raylet.node_id}", ignore_errors=True)
+    address_file = session_dir.parent / ADDRESS_FILE
     with contextlib.suppress(OSError, ValueError):
         if (
             last_in_temp_dir

@@ -76,7 +76,7 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
         verdict=None if show else explain(selection),
         chart=lay_out(story),
         machines={**machines(selection), **{life.node: life.host or life.ip for life in story.lives}},
-        damage=list(dict.fromkeys(state.damage())),
+        damage=state.damage(),
         task_count=failed.total,
         events=listed("events", story.moments, _weightiest(story.moments), len(story.moments)),
         jobs=listed("jobs", jobs),
