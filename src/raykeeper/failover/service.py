@@ -50,22 +50,21 @@ class PeerService:
             if plan.head:
                 shim = beside_a_head(worker.environment, worker.options, self._helpers_slot.folder / "shim")
                 worker = worker.with_environment(shim)
-            supervisors = [Supervisor(self.worker_slot, worker, journal, recording, leave)]
-            service.serve_metrics(recording, supervisors[0])
+            supervisor = Supervisor(self.worker_slot, worker, journal, recording, leave)
+            service.serve_metrics(recording, supervisor)
             head = None
             if plan.head and head_slot:
                 service.occupy(head_slot, plan.head.identity)
                 its_journal = Journal({"cluster": plan.peering.cluster, "role": "head"}, say, service.webhook)
                 head = HeadSupervisor(head_slot, plan, plan.head, steward, its_journal, recording, leave)
-                supervisors.append(head)
-            self._keep(steward, supervisors, head, stop, leave, journal)
+            self._keep(steward, supervisor, head, stop, leave, journal)
             if head_slot:
                 head_slot.update(supervisor=None, restart_count=0, restarts=())
 
     def _keep(
         self,
         steward: Steward,
-        supervisors: list[Supervisor],
+        worker: Supervisor,
         head: HeadSupervisor | None,
         stop: Stop,
         leave: threading.Event,
@@ -92,7 +91,7 @@ class PeerService:
                     if not isinstance(error, RaykeeperError):
                         raise error
 
-        threads = [in_thread(supervisor.run) for supervisor in supervisors]
+        threads = [in_thread(supervisor.run) for supervisor in (worker, head) if supervisor]
         turn_while(lambda: not (stop.is_set() or errors))
         if steward.mandate.verdict == "grant":
             handing, deadline = (

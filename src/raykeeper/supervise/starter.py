@@ -48,8 +48,7 @@ class Starter:
             said = True
             self._pause(_HEAD_POLL * random.uniform(0.5, 1))
 
-    def start(self, variant: NodePlan | None = None) -> Node:
-        plan = variant or self._plan
+    def start(self, plan: NodePlan) -> Node:
         if self._claim:
             self._claim.release()
         self._claim = PortClaim(1, ports_spoken_for(plan.options, plan.environment)) if plan.gateway else None

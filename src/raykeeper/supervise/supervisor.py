@@ -1,273 +1,40 @@
-"""The loop that keeps one node alive: start or adopt, watch, decide, clear up, and again."""
+"""The loop that keeps one node alive: adopt or start, watch, clear up, and again."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import os
-import random
 import threading
 import time
-from collections import deque
-from pathlib import Path
 
-from raykeeper.errors import RaykeeperError, UsageError
-from raykeeper.host import processes
-from raykeeper.raycompat.gcs import Gcs, GcsError
-from raykeeper.raycompat.layout import LOGS, new_session_name
-from raykeeper.raycompat.lifecycle import start_warnings
-from raykeeper.raycompat.start_errors import BAD_OPTION
-from raykeeper.supervise.asides import Asides
-from raykeeper.supervise.health import RESTARTED_ALONE, Fault, Observation, concerns, judge
 from raykeeper.supervise.journal import Journal
-from raykeeper.supervise.node import Node
-from raykeeper.supervise.observer import Observer
+from raykeeper.supervise.keeper import TICK, Keeper, StopRequestedError
 from raykeeper.supervise.plan import NodePlan
-from raykeeper.supervise.policy import Decision, Failure, decide
 from raykeeper.supervise.recording import Recording
-from raykeeper.supervise.records import Restart
-from raykeeper.supervise.relay import OutputRelay
-from raykeeper.supervise.reporting import Reporter
 from raykeeper.supervise.slots import Slot
-from raykeeper.supervise.starter import Starter
-from raykeeper.supervise.verdicts import Verdicts
-
-_TICK = 0.5
-_RESTARTS_SHOWN = 10
-_LAST_LOOK = 1.5
-
-
-class _StopRequestedError(Exception):
-    pass
 
 
 class Supervisor:
-    """A peer's head extends its private methods: see `failover.head`."""
-
     def __init__(
         self, slot: Slot, plan: NodePlan, journal: Journal, recording: Recording, stop: threading.Event
     ) -> None:
-        self.reporter = Reporter(slot, plan, recording.progress)
-        self._slot = slot
-        self._plan = plan
-        self._journal = journal
-        self._recording = recording
+        self._keeper = Keeper(slot, plan, journal, recording, self._pause)
         self._stop = stop
-        self._starter = Starter(slot, plan, self._pause)
-        self._relay = OutputRelay(
-            slot.output, lambda text: journal.keep_output(plan.without_secrets(text).encode())
-        )
-        self._node = Node(slot, slot.record.node) if slot.record.node else None
-        self._failures: deque[Failure] = deque(maxlen=50)
-        self._ever_up = False
-        self._verdicts = Verdicts(slot.record.archive, plan.cluster)
+        self.reporter = self._keeper.reporter
 
     def run(self) -> None:
-        """Return once told to stop, with Ray stopped. A fault of our own leaves Ray running."""
-        try:
-            self._take_over()
+        """Return once told to stop, with Ray stopped."""
+        keeper = self._keeper
+        with keeper.on_duty(keeper.shut_down):
+            if death := keeper.adopt():
+                keeper.recover(death)
             while True:
-                self._live_once()
-        except _StopRequestedError:
-            self._shut_down()
-        except RaykeeperError as error:
-            self._journal.note("gave-up", str(error), aloud=False)
-            self._give_the_journal_a_home()
-            raise
-
-    def _take_over(self) -> None:
-        node = self._node
-        if node is None:
-            return
-        self._follow(node)
-        if self._slot.has_live_node():
-            if node.record.was_up:
-                self._relay.skip_to_end()
-            self._journal.note(
-                "adopted", "Adopted the node that was already running. New options apply from its next start."
-            )
-        else:
-            gone = (
-                "ended while nothing supervised it"
-                if node.is_here
-                else "went down with its machine or container"
-            )
-            self._handle(node, Fault("host-restarted", "node", f"The last node {gone}."), ran_for=None)
-
-    def _live_once(self) -> None:
-        try:
-            node = self._node = self._node or self._start()
-        except OSError as error:
-            self._handle(None, Fault("start-failed", "node", f"Cannot start Ray: {error}."), ran_for=None)
-            return
-        is_adopted = node.record.was_up
-        if not is_adopted:
-            self.reporter.set("starting")
-            fault = self._starter.wait_until_started(node, lambda: self._follow(node))
-            self._relay.keep_new()
-            if fault:
-                self._handle(node, fault, ran_for=None)
-                return
-            self._announce(node)
-        self._ever_up, up_at = True, time.monotonic()
-        with contextlib.closing(
-            Observer(node, self._plan, self.reporter.for_the_gcs, is_adopted=is_adopted)
-        ) as observer:
-            fault, observation = self._watch(node, observer)
-        self._handle(node, fault, ran_for=time.monotonic() - up_at, observation=observation)
-
-    def _start(self) -> Node:
-        def waiting(reason: str) -> None:
-            self._journal.note("waiting", reason)
-            self.reporter.set("waiting", reason)
-
-        self._starter.wait_until_possible(waiting)
-        self._tell_the_cluster()
-        self._relay.rewind()
-        return self._starter.start()
-
-    def _announce(self, node: Node) -> None:
-        node.note_up()
-        for warning in start_warnings(self._starter.output()):
-            self._journal.note("warning", f"Ray warns: {self._plan.without_secrets(warning)}")
-        if raylet := node.record.raylet:
-            event = "restarted" if self._failures else "started"
-            who = f"{self._plan.role} {raylet.node_id[:12]}"
-            reason = f"Ray runtime started: {who} of the cluster at {raylet.gcs_address}."
-            self._journal.note(event, reason, node=raylet.node_id)
-
-    def _watch(self, node: Node, observer: Observer) -> tuple[Fault, Observation]:
-        """Return the first fault that costs the node. Lesser ones are dealt with on the way."""
-        asides = Asides(node, self._plan, time.monotonic())
-        while True:
-            observation, now = observer.observe(), time.monotonic()
-            fault = judge(observation) or asides.stillborn(observation.parts, now)
-            if fault and fault.kind == "died":
-                fault = judge(observation := observer.after_a_death()) or fault
-            if fault and fault.part not in RESTARTED_ALONE:
-                return fault, observation
-            if fault:
-                decision = self._decide(node, fault, asides.ran_for(fault.part, now), observation)
-                asides.restart_at(fault.part, now + decision.delay)
-            absent = [f"The {part} is being restarted." for part in asides.absent(node.record.parts)]
-            self._report_health(" ".join([*concerns(observation), *absent]))
-            if asides.start_due(now):
-                observer.expect_change()
-            self._relay.show_new()
-            self._pause(_TICK)
-
-    def _report_health(self, amiss: str) -> None:
-        status = self.reporter.status
-        if amiss != status.detail and (amiss or status.health == "degraded"):
-            self._journal.note("degraded" if amiss else "recovered", amiss or "All is well again.")
-        self.reporter.set("degraded" if amiss else "up", amiss)
-
-    def _decide(
-        self, node: Node | None, fault: Fault, ran_for: float | None, observation: Observation | None
-    ) -> Decision:
-        self._failures.append(Failure(fault, ran_for))
-        decision = decide(self._failures, ever_up=self._ever_up, jitter=random.random())
-        if decision.action == "give-up":
-            return decision
-        raylet = node.record.raylet if node else None
-        self._journal.note(
-            "death",
-            decision.reason,
-            aloud=fault.incurable is None,  # It is said once, when it has been confirmed.
-            node=raylet.node_id if raylet else None,
-            part=fault.part,
-            kind=fault.kind,
-            action=decision.action,
-            delay=round(decision.delay, 2),
-            evidence=dataclasses.asdict(observation) if observation else None,
-        )
-        restart = Restart(time.time(), fault.part if fault.part in RESTARTED_ALONE else "node", fault.reason)
-        record = self._slot.record
-        self._slot.update(
-            restart_count=record.restart_count + 1, restarts=(restart, *record.restarts)[:_RESTARTS_SHOWN]
-        )
-        return decision
-
-    def _handle(
-        self,
-        node: Node | None,
-        fault: Fault,
-        *,
-        ran_for: float | None,
-        observation: Observation | None = None,
-    ) -> None:
-        decision = self._decide(node, fault, ran_for, observation)
-        self.reporter.set("restarting", fault.reason)
-        if node:
-            self._end(node, fault.reason, gracefully=False)
-            if node.record.was_up and node.record.raylet:
-                self._verdicts.ask_about(node.record.raylet)
-        if decision.action == "give-up":
-            wrong_usage = fault.incurable is not None and fault.incurable.cause == BAD_OPTION.cause
-            raise (UsageError if wrong_usage else RaykeeperError)(decision.reason)
-        self._pause(decision.delay)
-
-    def _end(self, node: Node, reason: str, *, gracefully: bool) -> None:
-        raylet = node.record.raylet
-        # A head's GCS ends with it, and the next one marks the old head dead by itself.
-        if raylet and raylet.node_id and self._plan.role == "worker":
-            self._slot.update(obituaries=(*self._slot.record.obituaries, (raylet, reason)))
-        for process in node.stop(gracefully=gracefully):
-            self._journal.note(
-                "warning", f"Process {process.pid} ({process.name}) does not die, even of SIGKILL."
-            )
-        self._node = None
-        self._relay.keep_new()
-        if not gracefully:
-            self._tell_the_cluster()
-
-    def _tell_the_cluster(self) -> None:
-        for node_id in self._starter.deliver_obituaries():
-            self._journal.note(
-                "obituary", f"Told the cluster that node {node_id[:12]} is dead.", node=node_id
-            )
-
-    def _shut_down(self) -> None:
-        self.reporter.set("stopping")
-        node = self._node
-        raylet = node.record.raylet if node else None
-        self._journal.note("stopping", "Told to stop.", node=raylet.node_id if raylet else None)
-        if raylet:
-            with (
-                contextlib.suppress(GcsError),
-                contextlib.closing(Gcs(raylet.gcs_address, self._plan.environment, 0.5)) as gcs,
-            ):
-                gcs.delete(self.reporter.key)
-        if node:
-            self._recording.last_look(_LAST_LOOK)
-            self._end(node, "It was stopped.", gracefully=True)
-
-    def _follow(self, node: Node) -> None:
-        if node.record.session_dir:
-            self._journal.session_dir = Path(node.record.session_dir)
-            self._recording.follow(self._journal.session_dir)
-
-    def _give_the_journal_a_home(self) -> None:
-        """Ray never got as far as a session, and why not is worth keeping."""
-        if self._journal.session_dir is None:
-            with contextlib.suppress(OSError):
-                session_dir = self._slot.folder / new_session_name()
-                os.makedirs(session_dir / LOGS)
-                self._journal.session_dir = session_dir
-                self._journal.write()
-                self._recording.follow(session_dir)
+                keeper.recover(keeper.live(keeper.start))
 
     def _pause(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while True:
-            processes.reap()
-            for found in self._verdicts.ready():
-                reason = f"Why: {found['cause']} ({found['certainty']}). {found['summary']} {found['fix']}"
-                self._journal.note("verdict", reason, node=found["node"], finding=found)
-            self._journal.write()
-            self.reporter.tick()
+            self._keeper.do_chores()
             left = deadline - time.monotonic()
-            if self._stop.wait(max(0.0, min(left, _TICK))):
-                raise _StopRequestedError
-            if left <= _TICK:
+            if self._stop.wait(max(0.0, min(left, TICK))):
+                raise StopRequestedError
+            if left <= TICK:
                 return
