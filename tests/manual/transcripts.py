@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from tests.testbed.tools import PROJECT
 
 _BLOCK = re.compile(r"^```console\n(.*?)^```", re.MULTILINE | re.DOTALL)
-_COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n", re.MULTILINE)
+_COMMAND = re.compile(r"^(\w*)\$ +((?:.*\\\n)*.*)\n", re.MULTILINE)
 # Any word with a digit in it may differ from run to run: ids, times, sizes, addresses.
 _VARYING = re.compile(r"\S*\d\S*")
 
 
 @dataclass(frozen=True)
 class Step:
+    #: The name before the prompt's `$`, if any.
+    host: str
     command: str
     #: The output that the page shows. `...` stands for anything.
     shown: str
@@ -29,7 +31,7 @@ class Step:
 def steps(text):
     for block in _BLOCK.findall(text):
         parts = _COMMAND.split(block)[1:]
-        yield from map(Step, parts[::2], parts[1::2])
+        yield from map(Step, parts[::3], parts[1::3], parts[2::3])
 
 
 class Page:
