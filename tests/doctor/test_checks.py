@@ -18,7 +18,8 @@ from raykeeper.doctor.storage import Trial
 from raykeeper.doctor.temp_dir import Disk, Entry, TempDir
 from raykeeper.host.allowance import SLURM, Allowance
 from raykeeper.host.limits import ThreadLimit
-from raykeeper.raycompat.options import StartOptions, fixed_ports
+from raykeeper.raycompat.options import StartOptions
+from raykeeper.raycompat.ports import fixed_ports
 
 GB = 10**9
 TEMP = Path("/tmp/ray")

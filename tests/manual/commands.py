@@ -9,6 +9,8 @@ from tests.testbed.tools import PROJECT
 
 PAGE = PROJECT / "docs" / "commands.md"
 _MARK = "<!-- The rest is written by `python -m tests.manual.commands`. -->\n"
+# As click writes the range of a number.
+_RANGE = re.compile(r"(?:; |(?<=\[))(?:[\d.]+<=)?x[<>]=?[\d.]+(?=\])")
 _PAGES = {
     "status": "start.md#raykeeper-status",
     "stop": "start.md",
@@ -45,6 +47,7 @@ def _cell(text):
 
 def _prose(text):
     """Help is plain text, and Markdown would take some of it for mathematics, emphasis or a tag."""
+    text = _RANGE.sub("", text).replace("[]", "")
     return re.sub(r"(`[^`]*`)|([$*<])", lambda found: found[1] or f"\\{found[2]}", _cell(text))
 
 

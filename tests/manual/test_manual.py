@@ -95,6 +95,8 @@ def test_the_list_of_commands_is_current():
 def test_every_variable_is_in_the_list_of_commands():
     source = "".join(path.read_text() for path in (PROJECT / "src").rglob("*.py"))
     read = set(re.findall(r'(?:envvar=|environ\.get\()"(RAYKEEPER_\w+)"', source))
+    internal = ("RAYKEEPER_RUN_", "RAYKEEPER_PEER_")  # Set by raykeeper for its own children.
+    read = {name for name in read if not name.startswith(internal)}
     assert read
     assert [name for name in read if name not in commands.PAGE.read_text()] == []
 

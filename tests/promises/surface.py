@@ -18,6 +18,7 @@ from raykeeper.cli.ls import KINDS
 from raykeeper.cli.ls_state import COLUMNS
 from raykeeper.cli.main import COMMANDS
 from raykeeper.cli.main import raykeeper as group
+from raykeeper.failover.standing import PeerStanding, Standing
 from raykeeper.server.access import Access
 from raykeeper.server.app import create_app
 from raykeeper.server.library import Library
@@ -114,12 +115,20 @@ def _json(scratch):
         "bundle": [SESSION, "-o", scratch / "bundle.tar.gz", archive],
         "doctor": [f"--temp-dir={scratch / 'unused'}", archive],
         "status": [],
+        "clean": [f"--temp-dir={session.logs.parents[1]}", archive],
     }
     for name, arguments in asked.items():
         argv = [*RAYKEEPER, *name.split(), *map(str, arguments), "--json"]
         done = subprocess.run(argv, capture_output=True, text=True)
         assert done.stdout, f"{name}: {done.stderr}"
         yield from (f"json {name} {path}" for path in _paths(json.loads(done.stdout)))
+    yield from _json_of_records()
+
+
+def _json_of_records():
+    """What is printed only on a host with a cluster, or with what one left."""
+    for start, record in {"": Standing, ".peers[]": PeerStanding}.items():
+        yield from (f"json status .failover{start}.{field.name}" for field in dataclasses.fields(record))
     for start, record in {"": NodeStatus, ".archive": ArchiveStatus, ".restarts[]": Restart}.items():
         yield from (f"json status .nodes[]{start}.{field}" for field in record.__struct_encode_fields__)
 

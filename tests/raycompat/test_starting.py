@@ -13,13 +13,8 @@ from raykeeper.raycompat.environment import (
     usage_stats_enabled_in_config,
 )
 from raykeeper.raycompat.lifecycle import start_error, start_warnings
-from raykeeper.raycompat.options import (
-    StartOptions,
-    ports_spoken_for,
-    ports_to_choose,
-    private_head_options,
-    start_arguments,
-)
+from raykeeper.raycompat.options import StartOptions, private_head_options
+from raykeeper.raycompat.ports import ports_spoken_for, ports_to_choose, start_arguments
 
 
 def options(line: str) -> StartOptions:

@@ -4,11 +4,14 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from raykeeper.kube.platforms import KUBERAY
 from tests.manual.transcripts import Page
+from tests.system.test_bundle import KILLED
 from tests.testbed import rays
 from tests.testbed.pod_server import pod_server, ray_cluster, ray_labels
 from tests.testbed.slurm import slurm_cluster
@@ -150,11 +153,6 @@ def test_slurm_leftovers(tmp_path):
 
 
 def test_a_support_bundle(kube_api, tmp_path):
-    import subprocess
-    import sys
-
-    from tests.system.test_bundle import KILLED
-
     page, space = Page("docs/guides/support-bundle.md"), kube_api.namespace()
     kube_api.create(ray_cluster(KUBERAY, "train"), space)
     env = os.environ | {

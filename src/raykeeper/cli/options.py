@@ -21,6 +21,13 @@ cluster_option = click.option(
     help="The cluster's name in the archive. It outlives restarts. Also $RAYKEEPER_CLUSTER.",
 )
 
+which_cluster_option = click.option(
+    "--cluster",
+    metavar="NAME",
+    envvar="RAYKEEPER_CLUSTER",
+    help="Which cluster, if this host has nodes of several. Also $RAYKEEPER_CLUSTER.",
+)
+
 within_option = click.option(
     "--in",
     "within",
@@ -34,7 +41,7 @@ flush_interval_option = click.option(
     type=click.FloatRange(0.05, 3600),
     envvar="RAYKEEPER_FLUSH_INTERVAL",
     help="How often new output is stored, and so about what a power loss costs. "
-    "[default: 0.5 on a directory, 4 on an object store]",
+    "Also $RAYKEEPER_FLUSH_INTERVAL. [default: 0.5 on a directory, 4 on an object store]",
 )
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -44,7 +51,7 @@ metrics_port_option = click.option(
     metavar="PORT",
     type=click.IntRange(1, 65535),
     envvar="RAYKEEPER_METRICS_PORT",
-    help="Serve /metrics for Prometheus, /healthz and /readyz on this port.",
+    help="Serve /metrics for Prometheus, /healthz and /readyz on this port. Also $RAYKEEPER_METRICS_PORT.",
 )
 
 metrics_host_option = click.option(
@@ -59,7 +66,8 @@ peers_option = click.option(
     "--peers",
     metavar="A,B,C",
     envvar="RAYKEEPER_PEERS",
-    help="Three or more machines, any of which can be the head. Every machine is given the same list.",
+    help="Three or more machines, any of which can be the head. Every machine is given the same list. "
+    "Also $RAYKEEPER_PEERS.",
 )
 
 secret_file_option = click.option(

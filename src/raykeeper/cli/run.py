@@ -35,7 +35,8 @@ class SplitAtDashes(click.Command):
     "--interface",
     metavar="NAME_OR_NETWORK",
     envvar="RAYKEEPER_INTERFACE",
-    help="The network for Ray, as ib0, 'ib*' or 10.1.0.0/16. [default: the fastest that the nodes share]",
+    help="The network for Ray, as ib0, 'ib*' or 10.1.0.0/16. Also $RAYKEEPER_INTERFACE. "
+    "[default: the fastest that the nodes share]",
 )
 @click.option(
     "--node-timeout",

@@ -35,7 +35,7 @@ from raykeeper.errors import RaykeeperError, UsageError
     metavar="DIR",
     type=click.Path(file_okay=False, readable=False, path_type=Path),
     help="Keep the head's jobs and detached actors here across restarts. Needs Ray 2.57, where it is alpha. "
-    "With --peers it holds Redis's files. [default: ~/.local/state/raykeeper]",
+    "With --peers it holds Redis's files. [default: none, or ~/.local/state/raykeeper with --peers]",
 )
 @peers_option
 @secret_file_option

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from raykeeper.cli.options import cluster_option, json_option
+from raykeeper.cli.options import json_option, which_cluster_option
 from raykeeper.cli.recorders import require_linux
 from raykeeper.cli.reports import print_json, print_table, time_text
 from raykeeper.cli.terminal import one_line, say
@@ -18,7 +18,7 @@ _RESTARTS_SHOWN = 3
 
 
 @click.command("status", short_help="Show the supervised nodes.")
-@cluster_option
+@which_cluster_option
 @click.option(
     "--address", metavar="HOST:PORT", help="Ask this head. [default: the head of this host's nodes]"
 )

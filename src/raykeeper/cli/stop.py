@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from raykeeper.cli.options import cluster_option
+from raykeeper.cli.options import which_cluster_option
 from raykeeper.cli.recorders import mention_unsaved, require_linux
 from raykeeper.cli.terminal import say
 from raykeeper.errors import RaykeeperError, UsageError
@@ -10,7 +10,7 @@ from raykeeper.errors import RaykeeperError, UsageError
 
 @click.command("stop", short_help="Stop a node that `start` runs on this host.")
 @click.argument("name", required=False)
-@cluster_option
+@which_cluster_option
 @click.option("--all", "every", is_flag=True, help="Stop each of your supervised nodes on this host.")
 def command(name: str | None, cluster: str | None, every: bool) -> None:
     """Stop one supervised node and store its last logs. No other Ray on the host is touched.

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from raykeeper.cli.options import cluster_option, json_option
+from raykeeper.cli.options import json_option, which_cluster_option
 from raykeeper.cli.recorders import require_linux
 from raykeeper.cli.reports import print_json
 from raykeeper.cli.terminal import say
@@ -13,7 +13,7 @@ _HEAD_SECONDS = 60
 
 @click.command("switchover", short_help="Move the head to another peer.")
 @click.option("--to", metavar="HOST", help="The peer to move it to. [default: any]")
-@cluster_option
+@which_cluster_option
 @json_option
 def command(to: str | None, cluster: str | None, as_json: bool) -> None:
     """Move the head of a --peers cluster, losing no write. Run it on any of the cluster's machines.

@@ -9,7 +9,8 @@ from raykeeper.archive.permissions import user_name
 from raykeeper.doctor.model import Check, failure, passed, warning
 from raykeeper.host.ports import holders_of
 from raykeeper.host.processes import observe
-from raykeeper.raycompat.options import StartOptions, fixed_ports
+from raykeeper.raycompat.options import StartOptions
+from raykeeper.raycompat.ports import fixed_ports
 
 PORTS = "port-collision"
 

@@ -22,7 +22,8 @@ from raykeeper.raycompat import failover as ray
 from raykeeper.raycompat.auth import find_token
 from raykeeper.raycompat.install import find_ray, ray_version
 from raykeeper.raycompat.layout import default_temp_dir
-from raykeeper.raycompat.options import DEFAULT_GCS_PORT, StartOptions, dashboard_endpoint, worker_words
+from raykeeper.raycompat.options import StartOptions, worker_words
+from raykeeper.raycompat.ports import DEFAULT_GCS_PORT, dashboard_endpoint
 from raykeeper.supervise.plan import NodePlan, make_plan
 
 _SERVERS = ("valkey-server", "redis-server")

@@ -19,7 +19,8 @@ from raykeeper.launch.output import LogFile
 from raykeeper.launch.workspace import Workspace
 from raykeeper.raycompat import environment, lifecycle
 from raykeeper.raycompat.layout import RAY_START_LOG, new_session_name
-from raykeeper.raycompat.options import StartOptions, ports_spoken_for, ports_to_choose, start_arguments
+from raykeeper.raycompat.options import StartOptions
+from raykeeper.raycompat.ports import ports_spoken_for, ports_to_choose, start_arguments
 
 _ATTEMPTS = 3
 _POLL_SECONDS = 0.02

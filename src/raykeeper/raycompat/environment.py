@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from raykeeper.raycompat.options import PORT_VARIABLES
+from raykeeper.raycompat.ports import PORT_VARIABLES
 
 SHIM_SOURCE = Path(__file__).with_name("init_shim.py")
 

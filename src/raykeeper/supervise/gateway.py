@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from raykeeper.host.ports import PortClaim, is_listened_on
 from raykeeper.host.python_call import python_call
-from raykeeper.raycompat.options import dashboard_endpoint
+from raykeeper.raycompat.ports import dashboard_endpoint
 from raykeeper.supervise.plan import NodePlan
 
 GATEWAY = "dashboard gateway"

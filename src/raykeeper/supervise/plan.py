@@ -15,7 +15,6 @@ from raykeeper.raycompat.auth import find_token
 from raykeeper.raycompat.export_switch import with_exports
 from raykeeper.raycompat.install import find_ray, ray_version
 from raykeeper.raycompat.options import (
-    DEFAULT_GCS_PORT,
     EMBEDDED_STORE_SINCE,
     PROMPT_KEEPALIVE,
     StartOptions,
@@ -23,6 +22,7 @@ from raykeeper.raycompat.options import (
     supervised_options,
     with_system_config,
 )
+from raykeeper.raycompat.ports import DEFAULT_GCS_PORT
 
 # These are for raykeeper alone. Ray's workers would inherit them.
 _OURS = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "RAYKEEPER_NOTIFY")

@@ -12,7 +12,7 @@ from raykeeper.errors import UsageError
 from raykeeper.host.ports import PortClaim, is_listened_on
 from raykeeper.raycompat.gcs import Gcs, GcsError, GcsRefusedError
 from raykeeper.raycompat.lifecycle import start_error
-from raykeeper.raycompat.options import ports_spoken_for
+from raykeeper.raycompat.ports import ports_spoken_for
 from raykeeper.raycompat.start_errors import BAD_OPTION, classify
 from raykeeper.supervise.gateway import plan_gateway
 from raykeeper.supervise.health import Fault, describe_exit
