@@ -201,6 +201,10 @@ def command(
         print_json(listing.records)
     elif listing.rows:
         print_table(listing.header.split(), listing.rows)
+    elif kind == "runs":
+        say(f"No runs in {opened.location}.")
+    elif ref or within:
+        say(f"No {kind}.")
     else:
-        say(f"No {kind} in {opened.location}." if kind == "runs" else f"No {kind}.")
+        say(f"No {kind} in the newest run. `raykeeper ls` lists the runs: add one to look there.")
     fail_on_damage(listing.damage)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Container
 from dataclasses import dataclass
 
 import msgspec
@@ -14,7 +15,7 @@ from raykeeper.host.processes import pid_space
 from raykeeper.raycompat.gcs import Gcs, GcsError
 from raykeeper.supervise.probes import STATUS_PREFIX
 from raykeeper.supervise.records import NodeStatus
-from raykeeper.supervise.reporting import STANDBY
+from raykeeper.supervise.reporting import STANDBY, WORKING
 from raykeeper.supervise.slots import Slot, all_slots
 
 _STALLED_AFTER, _SILENT_AFTER, _FORGOTTEN_AFTER = 20.0, 60.0, 86_400.0
@@ -50,10 +51,11 @@ def survey(cluster: str | None, address: str | None, *, local_only: bool = False
     remote, problems = [], []
     for gcs_address in () if local_only else dict.fromkeys(filter(None, addresses)):
         try:
-            for node in _reported_to(gcs_address):
+            reported, dead = _known_to(gcs_address)
+            for node in reported:
                 if (node.host, node.name) not in known and now - node.updated < _FORGOTTEN_AFTER:
                     known.add((node.host, node.name))
-                    remote.append(judge_remote(node, now))
+                    remote.append(judge_remote(node, dead, now))
         except GcsError as error:
             problems.append(str(error))
     return Overview(local, remote, problems)
@@ -69,18 +71,22 @@ def judge_local(node: NodeStatus, *, supervised: bool, now: float) -> NodeStatus
     return node
 
 
-def judge_remote(node: NodeStatus, now: float) -> NodeStatus:
+def judge_remote(node: NodeStatus, dead: Container[str], now: float) -> NodeStatus:
     if now - node.updated > _SILENT_AFTER:
         return replace(
             node, health="silent", detail="It has stopped reporting to the head.", since=node.updated
         )
+    if node.health in WORKING and node.id in dead:
+        detail = "The head has marked it dead since its last report."
+        return replace(node, health="silent", detail=detail, since=node.updated)
     return node
 
 
-def _reported_to(address: str) -> list[NodeStatus]:
+def _known_to(address: str) -> tuple[list[NodeStatus], set[str]]:
+    """What supervisors have told this GCS, and the nodes that it holds for dead."""
     nodes = []
     with contextlib.closing(Gcs(address, os.environ)) as gcs:
         for value in gcs.values(STATUS_PREFIX):
             with contextlib.suppress(msgspec.MsgspecError):
                 nodes.append(msgspec.json.decode(value, type=NodeStatus))
-    return nodes
+        return nodes, {known.id for known in gcs.nodes() if not known.is_alive}
