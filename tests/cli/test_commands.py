@@ -17,8 +17,9 @@ import pytest
 
 import raykeeper
 from raykeeper.cli.main import COMMANDS
-from raykeeper.cli.progress import Progress
+from raykeeper.cli.progress import ProgressLine
 from raykeeper.cli.terminal import TerminalFilter
+from raykeeper.collect.importing import import_log_dir
 from tests.doubles.fixtures import RAYKEEPER
 from tests.doubles.recording import exported
 from tests.doubles.sessions import NODE, OTHER_NODE, SESSION, WORKER, Session, tree
@@ -281,11 +282,26 @@ def test_export_reports_its_way_to_the_total(session, record, find, tmp_path):
     assert (reports[-1], len(reports) > 2, reports) == ((total, total), True, sorted(reports))
 
 
+def test_import_reports_its_progress_within_a_large_file(store, session):
+    session.append("big.log", b"x" * (30 << 20))
+    reports = []
+    import_log_dir(store, "c", session.logs, progress=lambda *report: reports.append(report))
+    total = sum(path.stat().st_size for path in session.logs.rglob("*") if path.is_file())
+    assert (reports[-1], reports) == ((total, total), sorted(reports))
+    assert any(1 << 20 < done < 29 << 20 for done, _ in reports)
+
+
+def test_an_empty_list_says_that_only_the_newest_run_was_read(cli, record):
+    record().stop()
+    assert b"No actors in the newest run" in cli("ls", "actors").stderr
+    assert b"No actors." in cli("ls", "actors", SESSION).stderr
+
+
 def test_progress_fits_its_terminal(monkeypatch):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 20, 0, 0))
     with open(theirs, "w") as terminal, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", terminal)
-        Progress(after=0).show("0123456789" * 5)
+        ProgressLine(after=0).show("0123456789" * 5)
         assert os.read(ours, 100) == b"\rraykeeper: 01234567\r"
     os.close(ours)

@@ -33,7 +33,6 @@ class Reader:
     def types(self, start, status=0):
         step = self.page.take(start)
         done = self._machine(step).run("sh", "-c", self._script(step), check=False, timeout=180)
-        print(f"{step.host}$ {step.command}\n{done.stdout}[{done.returncode}]")
         assert done.returncode == status, done.stdout
         step.check(done.stdout)
         return done.stdout
@@ -46,7 +45,6 @@ class Reader:
             return output if re.search(until, output) else None
 
         output = wait_until(shown, 180, f"`{step.command}` to say {until!r}", interval=1)
-        print(f"{step.host}$ {step.command}\n{output}")
         step.check(output)
         return output
 
@@ -72,7 +70,6 @@ def test_old_logs(network):
         reader.types(start)
     server = reader.leaves_running("raykeeper serve")
     server.wait_for_output("http://127.0.0.1:8266")
-    print(server.stdout)
     assert reader.page.left == []
 
 
@@ -115,7 +112,6 @@ def test_a_dead_node_and_a_dead_head(network):
     for machine, node in zip((b, a), reversed(nodes), strict=True):
         machine.run("raykeeper", "stop")
         assert node.wait() == 0
-        print(node.stdout)
 
     for _ in (a, b, c):
         reader.leaves_running("raykeeper start --peers")
@@ -124,8 +120,9 @@ def test_a_dead_node_and_a_dead_head(network):
         b.run("raykeeper", "switchover", "--to", "a")
         wait_until(lambda: "can lose any one" in b.run("raykeeper", "status").stdout, what="three peers")
     a.power_off()
-    reader.repeats("raykeeper status", until=r"\b[bc] +head +up")
-    reader.repeats("raykeeper why", until="certain")
+    shown = reader.repeats("raykeeper status", until=r"\b[bc] +head +up")
+    assert not re.search(r"\ba +worker +up", shown), shown
+    reader.repeats("raykeeper why", until="2 times")
     assert reader.page.left == []
 
 
@@ -171,7 +168,6 @@ def test_a_support_bundle(kube_api, tmp_path):
             step = page.take(start)
             script = f"exec 2>&1; {step.command.replace('-n ml', f'-n {space}')}"
             done = subprocess.run(["sh", "-c", script], env=env, cwd=tmp_path, capture_output=True, text=True)
-            print(f"$ {step.command}\n{done.stdout}")
             assert done.returncode == status, done.stdout
             step.check(done.stdout.replace(space, "ml"))
     assert page.left == []

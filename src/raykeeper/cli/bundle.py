@@ -12,7 +12,7 @@ import click
 
 from raykeeper.cli.kube_options import KubeChoice, kube_options
 from raykeeper.cli.options import archive_option, json_option, within_option
-from raykeeper.cli.progress import Progress
+from raykeeper.cli.progress import ProgressLine
 from raykeeper.cli.quantities import SIZE
 from raykeeper.cli.reports import print_json
 from raykeeper.cli.terminal import one_line, say
@@ -134,7 +134,7 @@ def command(
     )
     target = output or Path(time.strftime("raykeeper-bundle-%Y%m%d-%H%M%S.tar.gz"))
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that nothing is left behind.
-    with Progress(after=0) as progress:
+    with ProgressLine(after=0) as progress:
         manifest = make_bundle(order, target, progress.show)
     with contextlib.suppress(BrokenPipeError):
         _report(manifest, target, as_json)

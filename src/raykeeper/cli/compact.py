@@ -5,7 +5,7 @@ import dataclasses
 import click
 
 from raykeeper.cli.options import archive_option, json_option
-from raykeeper.cli.progress import Progress
+from raykeeper.cli.progress import ProgressLine
 from raykeeper.cli.quantities import DURATION
 from raykeeper.cli.reports import fail_on_damage, print_json
 from raykeeper.cli.terminal import say
@@ -43,7 +43,7 @@ def command(ref: str | None, silent_for: float | None, archive: str | None, as_j
     )
     now = store_time(opened.store) if runs else 0.0
     total = Compacted()
-    with Progress() as progress:
+    with ProgressLine() as progress:
         for number, key in enumerate(runs, 1):
             progress.show(f"Compacting run {number} of {len(runs)}.")
             total.add(compact_run(opened.store, key, now, silent_for))

@@ -5,7 +5,7 @@ import dataclasses
 import click
 
 from raykeeper.cli.options import archive_option, json_option, within_option
-from raykeeper.cli.progress import Progress
+from raykeeper.cli.progress import ProgressLine
 from raykeeper.cli.reports import fail_on_damage, note_gaps, print_json
 from raykeeper.cli.terminal import say
 from raykeeper.errors import RaykeeperError
@@ -32,7 +32,7 @@ def command(
     from raykeeper.history.exporting import export
 
     selection = open_archive(archive).find(ref, within)
-    with Progress() as progress:
+    with ProgressLine() as progress:
         exported = export(
             selection,
             directory,

@@ -1,10 +1,12 @@
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import click
 
 from raykeeper.cli.options import archive_option, cluster_option, json_option
+from raykeeper.cli.progress import ProgressLine
 from raykeeper.cli.reports import note_gaps, print_json
 from raykeeper.cli.terminal import one_line, say
 from raykeeper.errors import RaykeeperError, StoreError
@@ -57,7 +59,9 @@ def command(paths: tuple[str, ...], cluster: str | None, archive: str | None, as
                 if bundled:
                     done = restore(store, cluster, source.log_dir)
                 else:
-                    done = import_log_dir(store, name, source.log_dir, source.origin)
+                    with ProgressLine() as line:
+                        show = partial(_show_progress, line)
+                        done = import_log_dir(store, name, source.log_dir, source.origin, show)
             except StoreError:
                 raise
             except (RaykeeperError, OSError) as error:
@@ -80,3 +84,7 @@ def command(paths: tuple[str, ...], cluster: str | None, archive: str | None, as
         print_json(records)
     if problems:
         raise click.exceptions.Exit(1)
+
+
+def _show_progress(line: ProgressLine, done: int, total: int) -> None:
+    line.show(f"Importing: {size_text(done)} of {size_text(total)}")

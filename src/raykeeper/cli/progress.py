@@ -12,7 +12,7 @@ from raykeeper.cli.terminal import one_line, say
 _REDRAW, _NEW_LINE = 0.1, 3.0
 
 
-class Progress:
+class ProgressLine:
     """One line that is redrawn on a terminal. Elsewhere, a new line now and then. Use it in a `with`."""
 
     def __init__(self, *, after: float = 1.0) -> None:
@@ -20,7 +20,7 @@ class Progress:
         self._next = time.monotonic() + after
         self._width = 0
 
-    def __enter__(self) -> Progress:
+    def __enter__(self) -> ProgressLine:
         return self
 
     def __exit__(self, *_: object) -> None:

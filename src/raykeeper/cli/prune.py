@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from raykeeper.cli.options import archive_option, json_option
-from raykeeper.cli.progress import Progress
+from raykeeper.cli.progress import ProgressLine
 from raykeeper.cli.quantities import DURATION, SIZE
 from raykeeper.cli.reports import print_json, print_table, time_text
 from raykeeper.cli.terminal import say
@@ -76,7 +76,7 @@ def command(
     store = open_archive(archive).store
     plan = plan_pruning(store, policy, None if cluster is None else check_cluster_name(cluster))
     fates = []
-    with Progress() as progress:
+    with ProgressLine() as progress:
         for fate in carry_out(store, plan) if yes else plan.fates:
             fates.append(fate)
             progress.show(f"Pruning run {len(fates)} of {len(plan.fates)}.")

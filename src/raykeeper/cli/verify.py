@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from raykeeper.cli.options import archive_option, json_option
-from raykeeper.cli.progress import Progress
+from raykeeper.cli.progress import ProgressLine
 from raykeeper.cli.ray_address import fan_out_to, ray_address_option
 from raykeeper.cli.reports import print_json, print_line
 from raykeeper.cli.terminal import say
@@ -47,7 +47,7 @@ def command(
     except DamageError as error:
         error.exit_status = _FOUND_A_FAILURE
         raise
-    with fan_out_to(opened.store, ray_address) as fan_out, Progress() as progress:
+    with fan_out_to(opened.store, ray_address) as fan_out, ProgressLine() as progress:
         result = verify(
             opened,
             ref,

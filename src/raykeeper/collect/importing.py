@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,7 +63,14 @@ class Imported:
     gaps: tuple[Gap, ...]
 
 
-def import_log_dir(store: Store, cluster: str, log_dir: Path, origin: Origin = UNKNOWN) -> Imported:
+def import_log_dir(
+    store: Store,
+    cluster: str,
+    log_dir: Path,
+    origin: Origin = UNKNOWN,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Imported:
+    """`progress` is told how many of the directory's bytes have been dealt with."""
     with contextlib.closing(LogTree(log_dir, Watcher(enabled=False), Descriptors(_OPEN_AT_ONCE))) as tree:
         changes = tree.look_at_all()
         files = sorted(tree.files.values(), key=lambda file: (-logical_name(file.path)[1], file.path))
@@ -82,8 +89,13 @@ def import_log_dir(store: Store, cluster: str, log_dir: Path, origin: Origin = U
         for gap in origin.gaps:
             job.declare(gap.reason, gap.detail, gap.path)
         times = {} if origin.keeps_times else times_from_lines(tree)
+        done, total = 0, sum(file.size for file in files)
         for file in files:
-            job.take(file, times.get(file.path))
+            size, before = file.size, job.new_bytes
+            for _ in job.take(file, times.get(file.path)):
+                progress(done + min(size, job.new_bytes - before), total)
+            done += size
+            progress(done, total)
         job.take_events(origin.event_files)
         job.seal(origin)
         return Imported(cluster, run.run, tuple(node_ids), len(files), job.new_bytes, tuple(job.gaps))
@@ -169,14 +181,15 @@ class _Import:
         if not any((known.reason, known.path) == (reason, gap.path) for known in self._reader.gaps):
             self._builder.gaps.append(gap)
 
-    def take(self, file: LogFile, modified_ns: int | None) -> None:
-        """Call with each log's oldest file first."""
+    def take(self, file: LogFile, modified_ns: int | None) -> Iterator[None]:
+        """Yields after each segment. Call with each log's oldest file first."""
         descriptor = self._tree.descriptor_of(file)
         if descriptor is None:
             self.declare("removed", "It was removed during the import.", file.path)
             return
         while not self._transcriber.take(file, descriptor, self._builder, time.time()):
             self._flush()
+            yield
         if self._transcriber.withholds(file):
             return
         name, rank = logical_name(file.path)
@@ -203,6 +216,7 @@ class _Import:
             return
         while not follower.take(descriptor, self._builder, time.time()):
             self._flush()
+            yield
         self._streams[follower.stream.id] = follower.stream
 
     def take_events(self, paths: Sequence[Path]) -> None:
