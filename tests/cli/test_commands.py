@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import raykeeper
+from raykeeper.archive.location import check_writable
 from raykeeper.cli.main import COMMANDS
 from raykeeper.cli.progress import ProgressLine
 from raykeeper.cli.terminal import TerminalFilter
@@ -285,6 +286,7 @@ def test_export_reports_its_way_to_the_total(session, record, find, tmp_path):
 def test_import_reports_its_progress_within_a_large_file(store, session):
     session.append("big.log", b"x" * (30 << 20))
     reports = []
+    check_writable(store)
     import_log_dir(store, "c", session.logs, progress=lambda *report: reports.append(report))
     total = sum(path.stat().st_size for path in session.logs.rglob("*") if path.is_file())
     assert (reports[-1], reports) == ((total, total), sorted(reports))
@@ -293,8 +295,8 @@ def test_import_reports_its_progress_within_a_large_file(store, session):
 
 def test_an_empty_list_says_that_only_the_newest_run_was_read(cli, record):
     record().stop()
-    assert b"No actors in the newest run" in cli("ls", "actors").stderr
-    assert b"No actors." in cli("ls", "actors", SESSION).stderr
+    assert "No actors in the newest run" in cli("ls", "actors").stderr
+    assert "No actors." in cli("ls", "actors", SESSION).stderr
 
 
 def test_progress_fits_its_terminal(monkeypatch):

@@ -8,10 +8,16 @@ import re
 from raykeeper.diagnose.evidence import NOTHING
 from raykeeper.diagnose.passage import Passage
 from raykeeper.errors import DamageError
+from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
 
 # Further into a file than this, lines are quoted without their numbers.
 NUMBERED_UP_TO = 8 << 20
+DAEMON_TAIL = 256 << 10
+
+
+def named(directory: LogDirectory | None, name: str) -> LogFile | None:
+    return next((log for log in directory.logs if log.name == name), None) if directory else None
 
 
 def _read(log: LogFile, start: int) -> bytes:

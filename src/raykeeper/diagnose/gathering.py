@@ -1,15 +1,12 @@
-"""Reads a run's evidence from the archive. All I/O is here, in excerpts.py and in pod_gathering.py."""
+"""Reads a run's evidence from the archive. All I/O is in excerpts.py and the gathering modules."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import re
 import shlex
 import signal
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 from raykeeper.archive.records import IMPORTED
 from raykeeper.diagnose import excerpts
@@ -18,30 +15,29 @@ from raykeeper.diagnose.evidence import (
     Evidence,
     JobEvidence,
     JobOutcome,
-    NodeEvidence,
     Said,
     TaskFailure,
     WorkerEvidence,
 )
+from raykeeper.diagnose.excerpts import DAEMON_TAIL
 from raykeeper.diagnose.model import Quote
+from raykeeper.diagnose.node_gathering import NodeGatherer
 from raykeeper.diagnose.passage import Passage, shorten
 from raykeeper.diagnose.pod_gathering import with_pods
 from raykeeper.history.endings import RUN_ENDED, exit_status_in
-from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
-from raykeeper.history.model import Gap, Node
+from raykeeper.history.model import Gap
 from raykeeper.history.overview import Place
 from raykeeper.history.runview import RunView
 from raykeeper.history.state import RunState
-from raykeeper.history.witnessed import DRIVER, WORKER, Exit, witnessed
+from raykeeper.history.witnessed import Exit
 from raykeeper.raycompat import failures
-from raykeeper.raycompat.daemons import GCS, RAYLET
-from raykeeper.raycompat.layout import COMMAND_ERR, EVENTS_LOG, EXIT_LOG, RAY_START_LOG, parse_log_name
+from raykeeper.raycompat.layout import COMMAND_ERR, parse_log_name
 from raykeeper.raycompat.state import Row, complete
 from raykeeper.raycompat.tasks import Task
 
 MOST_WORKERS, MOST_JOBS, MOST_TASK_GROUPS = 200, 50, 50
-_DAEMON_TAIL, _GCS_TAIL, _OUTPUT_TAIL = 256 << 10, 16 << 20, 256 << 10
+_OUTPUT_TAIL = 256 << 10
 _NEARBY = 15.0
 _OUTCOMES: dict[str, JobOutcome] = {"FAILED": "failed", "SUCCEEDED": "succeeded", "STOPPED": "succeeded"}
 _MARKER = re.compile(rb"^:(?:task|actor)_name:", re.MULTILINE)
@@ -54,137 +50,35 @@ class Gatherer:
         self._view = view
         self._state = RunState(view, wanted) if wanted else view.state()
         self._directories = view.open(list(filter(wanted, view.places)))
-        self._exits = {one.name: witnessed(one) for one in self._directories}
-        self._directory_of = {node["id"]: one for one in self._directories for node in one.nodes}
         self._events = self._state.events()
-        self._elsewhere = {node.id for node in view.nodes(view.places)} - self._directory_of.keys()
+        self._nodes = NodeGatherer(view, self._directories, self._state, self._events)
         self.gaps += [gap for one in self._directories for gap in one.gaps()]
 
     def gather(self) -> Evidence:
         run = self._view.describe()
-        tasks = self._failed_tasks()
+        tasks, nodes = self._failed_tasks(), list(self._nodes.nodes())
+        self.gaps += self._nodes.gaps
         evidence = Evidence(
             run=run.id,
-            nodes=list(self._nodes()),
+            nodes=nodes,
             workers=self._workers(tasks),
             tasks=self._task_failures(tasks),
             jobs=self._jobs(),
-            memory_kills=[(e["node_id"], self._said(e)) for e in self._events if failures.is_memory_kill(e)][
-                :MOST_WORKERS
-            ],
+            memory_kills=[
+                (e["node_id"], self._nodes.said(e)) for e in self._events if failures.is_memory_kill(e)
+            ][:MOST_WORKERS],
             scheduling=self._scheduling(),
-            promotions=[
-                said for one in self._directories for _, said in _journal(one) if said.kind == "promoted"
-            ],
-            failed_starts=list(self._failed_starts()),
+            promotions=self._nodes.promotions(),
+            failed_starts=list(self._nodes.failed_starts()),
             facts=run.facts,
         )
         evidence, gaps = with_pods(evidence, self._view, self._directories, self._state)
         self.gaps += [*gaps, *(Gap("damage", text) for text in self._state.damage())]
         return evidence
 
-    def _said(self, event: Row) -> Said:
-        text = event["message"].replace("\\n", "\n")
-        name = f"events/event_{event.get('source_type')}.log"
-        log = _named(self._directory_of.get(event["node_id"]), name)
-        found = excerpts.lines_with(
-            log, re.compile(re.escape(str(event.get("event_id")).encode())), _DAEMON_TAIL, 1
-        )
-        line = found.lines[0].number if found else None
-        quote = Quote(log.id if log else name, line, shorten(failures.without_boilerplate(text)))
-        return Said(text, quote, event["timestamp"])
-
     def _limit(self, what: str, count: int, most: int) -> None:
         if count > most:
             self.gaps.append(Gap("limit", f"Of {count} {what}, only {most} were examined."))
-
-    def _nodes(self) -> Iterator[NodeEvidence]:
-        verdicts = self._gcs_verdicts()
-        for directory in self._directories:
-            journal = _journal(directory)
-            nodes = self._view.nodes([directory.place])
-            for node in nodes:
-                yield self._node(
-                    directory, node, verdicts.pop(node.id, None), journal, is_last=node is nodes[-1]
-                )
-        for node_id, verdict in verdicts.items():
-            if node_id in self._elsewhere:
-                continue
-            self.gaps.append(Gap("unrecorded", "No collector recorded this node's logs.", node_id))
-            yield NodeEvidence(node_id, f"node {node_id[:12]}", recorded=False, gcs_verdict=verdict)
-
-    def _node(
-        self,
-        directory: LogDirectory,
-        node: Node,
-        verdict: Said | None,
-        journal: Sequence[tuple[str, Said]],
-        *,
-        is_last: bool,
-    ) -> NodeEvidence:
-        record = next((one for one in directory.nodes if one["id"] == node.id), {})
-        life = f".{record['life']}" if record.get("life") else ""
-        raylet, gcs = _named(directory, f"raylet{life}.out"), _named(directory, f"gcs_server{life}.out")
-        agent = _named(directory, f"dashboard_agent{life}.log")
-        seen = self._exits[directory.name]
-        if seen.sight is None:
-            self.gaps.append(
-                Gap(
-                    "unwitnessed",
-                    "No collector saw its processes, so how they exited is not known.",
-                    node.id,
-                )
-            )
-        # Among several nodes, a daemon belongs to the one whose raylet ended nearest to it.
-        raylets = [one for one in seen.exits if one.part == RAYLET]
-
-        def is_ours(exit: Exit) -> bool:
-            later = [one for one in raylets if one.time >= exit.time - 3]
-            owner = min(later, key=lambda one: abs(one.time - exit.time), default=None)
-            return str(owner.pid) == record.get("pid") if owner else is_last
-
-        daemons = [
-            one
-            for one in seen.exits
-            if one.part not in (WORKER, DRIVER) and (one.part != GCS or node.role == "head")
-        ]
-        return NodeEvidence(
-            id=node.id,
-            name=f"node {node.id[:12]} ({node.host or node.ip})",
-            is_head=node.role == "head",
-            silent=node.state == "silent",
-            last_write=max((log.modified for log in directory.logs if log.node == node.id), default=0.0),
-            gcs_verdict=verdict,
-            raylet_log=excerpts.lines_with(raylet, failures.NOTABLE_LINE, _DAEMON_TAIL, 60),
-            raylet_stderr=excerpts.tail(_named(directory, f"raylet{life}.err"), 8 << 10),
-            agent_log=excerpts.lines_with(agent, failures.NOTABLE_LINE, _DAEMON_TAIL, 40),
-            gcs_log=excerpts.lines_with(gcs, failures.NOTABLE_LINE, _DAEMON_TAIL, 60),
-            exit_log=excerpts.tail(_named(directory, EXIT_LOG) if is_last else None, 1 << 10),
-            gcs_last_write=gcs.modified if gcs else None,
-            exits=[one for one in daemons if len(directory.nodes) == 1 or is_ours(one)],
-            journal=[said for about, said in journal if about == node.id],
-        )
-
-    def _gcs_verdicts(self) -> dict[str, Said]:
-        """The GCS's own log has the true reason, where its event says "heartbeats" of every death."""
-        verdicts = {}
-        for event in self._events:
-            if node := failures.removed_node(event):
-                verdicts[node] = self._said(event)
-        for directory in self._directories:
-            for log in (log for log in directory.logs if parse_log_name(log.name).kind == "gcs_server"):
-                found = excerpts.lines_with(log, failures.NODE_DEATH_LINE, _GCS_TAIL, 5000)
-                for index, line in enumerate(found.lines):
-                    if node := failures.node_in(line.text):
-                        verdicts[node] = Said(
-                            line.text, found.quote(index), verdicts[node].time if node in verdicts else None
-                        )
-        for row in self._state.rows("nodes").rows:
-            if failures.is_rays_verdict(row["state_message"]):
-                node, text = row["node_id"], row["state_message"]
-                said = verdicts.get(node) or Said(text, Quote("state/nodes", None, text))
-                verdicts[node] = replace(said, time=said.time or (row["end_time_ms"] or 0) / 1000 or None)
-        return verdicts
 
     def _failed_tasks(self) -> list[Task]:
         return [
@@ -248,7 +142,7 @@ class Gatherer:
     def _worker(self, row: Row, event: Row | None, name: str | None) -> WorkerEvidence:
         detail, ended = row["exit_detail"] or "", (row["end_time_ms"] or 0) / 1000 or None
         report = (
-            self._said(event)
+            self._nodes.said(event)
             if event
             else Said(
                 detail, Quote("state/workers", None, shorten(failures.without_boilerplate(detail))), ended
@@ -271,8 +165,8 @@ class Gatherer:
         )
 
     def _exit_of(self, node: str | None, pid: object, when: float | None) -> tuple[Exit | None, int]:
-        directory = self._directory_of.get(node or "")
-        exits = self._exits[directory.name].exits if directory else []
+        directory = self._nodes.directory_of.get(node or "")
+        exits = self._nodes.exits[directory.name].exits if directory else []
         own = min(
             (e for e in exits if str(e.pid) == str(pid)),
             key=lambda e: abs(e.time - (when or e.time)),
@@ -354,39 +248,9 @@ class Gatherer:
             if failures.UNPLACEABLE.search(event["message"].encode(errors="replace"))
         ]
         if complaints:
-            return [self._said(complaints[-1])]
+            return [self._nodes.said(complaints[-1])]
         for directory in self._directories:
             for log in (log for log in directory.logs if log.name in failures.SCHEDULING_LOGS):
-                if found := excerpts.lines_with(log, failures.UNPLACEABLE, _DAEMON_TAIL, 1):
+                if found := excerpts.lines_with(log, failures.UNPLACEABLE, DAEMON_TAIL, 1):
                     return [Said(found.lines[0].text, found.quote(0))]
         return []
-
-    def _failed_starts(self) -> Iterator[Passage]:
-        for directory in self._directories:
-            gave_up = any(said.kind == "gave-up" for _, said in _journal(directory))
-            if gave_up or directory.place.facts.get("ended") == "Ray did not start" or not directory.nodes:
-                daemons = [
-                    log for log in directory.logs if parse_log_name(log.name).kind in ("raylet", "gcs_server")
-                ]
-                found = [excerpts.lines_with(log, failures.NOTABLE_LINE, _DAEMON_TAIL, 25) for log in daemons]
-                yield from filter(None, [*found, excerpts.tail(_named(directory, RAY_START_LOG), 16 << 10)])
-
-
-def _named(directory: LogDirectory | None, name: str) -> LogFile | None:
-    return next((log for log in directory.logs if log.name == name), None) if directory else None
-
-
-def _journal(directory: LogDirectory) -> list[tuple[str, Said]]:
-    """The supervisor's entries, each with the node that it is about."""
-    entries = []
-    for log in (log for log in directory.logs if log.name.startswith(EVENTS_LOG.partition("{")[0])):
-        for line in excerpts.tail(log, 1 << 20).lines:
-            with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-                entry = json.loads(line.shown)
-                reason = str(entry["reason"]).partition(" Restarting ")[0]
-                kind, part = str(entry.get("kind") or entry["event"]), str(entry.get("part") or "")
-                said = Said(
-                    reason, Quote(log.id, line.number, shorten(reason)), float(entry["time"]), kind, part
-                )
-                entries.append((str(entry.get("node")), said))
-    return entries
