@@ -17,7 +17,7 @@ from raykeeper.history.verifying import verify
 from tests.doubles.archives import add_node, run_key
 from tests.doubles.recording import exported
 from tests.doubles.sessions import SESSION, WORKER, tree
-from tests.doubles.stores import Killed, WatchedStore
+from tests.doubles.stores import WatchedStore, killed_after_each_step
 
 RUN = RunKey("c", SESSION)
 
@@ -57,17 +57,12 @@ def test_a_run_becomes_two_objects_that_read_the_same(store, littered, cli):
 
 
 def test_it_can_be_killed_after_any_step(store, littered, tmp_path):
-    for steps in itertools.count():
-        copy = WatchedStore(DirectoryStore(shutil.copytree(store.location, tmp_path / str(steps))))
-        copy.die_after(steps)
-        try:
-            compact(copy)
-            break
-        except Killed:
-            assert (exported(copy.inner), verify(Archive(copy.inner)).damage) == ((littered, ()), [])
-            compact(copy.inner)
-            assert (exported(copy.inner), objects(copy.inner)) == ((littered, ()), ["catalog", "runs"])
-    assert steps > 8
+    copies = list(killed_after_each_step(compact, store, tmp_path))
+    assert len(copies) > 8
+    for copy in copies:
+        assert (exported(copy), verify(Archive(copy)).damage) == ((littered, ()), [])
+        compact(copy)
+        assert (exported(copy), objects(copy)) == ((littered, ()), ["catalog", "runs"])
 
 
 @pytest.mark.parametrize("work", [compact, exported, lambda store: verify(Archive(store))])

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import pty
+import random
 import shutil
 import signal
 import struct
@@ -284,7 +285,7 @@ def test_export_reports_its_way_to_the_total(session, record, find, tmp_path):
 
 
 def test_import_reports_its_progress_within_a_large_file(store, session):
-    session.append("big.log", b"x" * (30 << 20))
+    session.append("big.log", random.Random(1).randbytes(30 << 20))
     reports = []
     check_writable(store)
     import_log_dir(store, "c", session.logs, progress=lambda *report: reports.append(report))

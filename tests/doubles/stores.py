@@ -1,5 +1,8 @@
+import itertools
+import shutil
 from collections import Counter
 
+from raykeeper.archive.directory import DirectoryStore
 from raykeeper.errors import StoreError
 
 
@@ -54,3 +57,15 @@ class WatchedStore:
 
 def fail(method, argument):
     raise StoreError("The store is down.")
+
+
+def killed_after_each_step(work, store, scratch):
+    """Copies of a directory store, as `work` leaves it when killed after no change, one, two and so on."""
+    for steps in itertools.count():
+        copy = WatchedStore(DirectoryStore(shutil.copytree(store.location, scratch / str(steps))))
+        copy.die_after(steps)
+        try:
+            work(copy)
+            return
+        except Killed:
+            yield copy.inner

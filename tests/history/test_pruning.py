@@ -17,7 +17,7 @@ from raykeeper.history.verifying import verify
 from tests.doubles.archives import add_node, run_key
 from tests.doubles.recording import exported
 from tests.doubles.sessions import tree
-from tests.doubles.stores import Killed, WatchedStore
+from tests.doubles.stores import WatchedStore, killed_after_each_step
 
 NOW = 1000 * DAY
 MONTH = Policy(older_than=30 * DAY)
@@ -125,17 +125,12 @@ def test_no_wrong_clock_makes_a_run_old(store, monkeypatch):
 
 
 def test_it_can_be_killed_after_any_step(store, two_runs, tmp_path):
-    for steps in itertools.count():
-        copy = WatchedStore(DirectoryStore(shutil.copytree(store.location, tmp_path / str(steps))))
-        copy.die_after(steps)
-        try:
-            prune(copy)
-            break
-        except Killed:
-            assert verify(Archive(copy.inner)).damage == []
-            prune(copy.inner)
-            assert [key for key in keys(copy.inner) if not key.startswith("probes/")] == sorted(two_runs)
-    assert steps > 6
+    copies = list(killed_after_each_step(prune, store, tmp_path))
+    assert len(copies) > 6
+    for copy in copies:
+        assert verify(Archive(copy)).damage == []
+        prune(copy)
+        assert [key for key in keys(copy) if not key.startswith("probes/")] == sorted(two_runs)
 
 
 def read_the_old_run(store):

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from raykeeper.diagnose import excerpts
-from raykeeper.diagnose.evidence import (
-    NodeEvidence,
-    Said,
-)
+from raykeeper.diagnose.evidence import NodeEvidence, Said
 from raykeeper.diagnose.excerpts import DAEMON_TAIL, named
 from raykeeper.diagnose.model import Quote
 from raykeeper.diagnose.passage import Passage, shorten
