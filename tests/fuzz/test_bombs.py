@@ -15,6 +15,7 @@ import zstandard
 from raykeeper.collect import unpacking
 from raykeeper.collect.ray_events import _events_in
 from raykeeper.collect.sources import find_sources
+from raykeeper.errors import RaykeeperError
 from tests.doubles.fixtures import RAYKEEPER
 
 MIB = 1 << 20
@@ -114,3 +115,31 @@ def test_json_of_countless_empty_values(scene, fresh):
     (bundle / "summary.txt").touch()
     (bundle / "bundle.json").write_bytes(rows)
     assert "impossibly many values" in _capped("why", bundle)
+
+
+@pytest.mark.parametrize("packing", ["zip", tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])
+@pytest.mark.parametrize("files", [10, 11])
+def test_too_many_files_are_refused_before_they_are_written(tmp_path, monkeypatch, packing, files):
+    monkeypatch.setattr(unpacking, "MAX_ENTRIES", 10)
+    monkeypatch.setattr(unpacking, "_COUNTED_FROM", 3)
+    packed, out = tmp_path / "packed", tmp_path / "out"
+    contents = {f"{'long' * 40}{number}": b"x" * 300 * number for number in range(files)}
+    if packing == "zip":
+        with zipfile.ZipFile(packed, "w") as archive:
+            for name, data in contents.items():
+                archive.writestr(name, data)
+    else:
+        with tarfile.open(packed, "w:gz", format=packing) as archive:
+            for name, data in contents.items():
+                member = tarfile.TarInfo(name)
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+    out.mkdir()
+
+    if files == 10:
+        assert unpacking.unpack(packed, out, "packed") == []
+        assert {path.name: path.read_bytes() for path in out.iterdir()} == contents
+    else:
+        with pytest.raises(RaykeeperError, match="past the limits"):
+            unpacking.unpack(packed, out, "packed")
+        assert len(list(out.iterdir())) < 3

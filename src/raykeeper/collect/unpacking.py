@@ -29,6 +29,7 @@ MAX_ENTRIES = 1_000_000
 MAX_RATIO, RATIO_APPLIES_FROM = 500, 1 << 30
 _MAX_HEADER = 128 << 10
 _MAX_DEPTH = 64
+_COUNTED_FROM = 20_000  # Counting ahead inflates a tar twice, so only one with this many entries pays for it.
 _CHUNK = 16 << 10  # zipfile inflates this much LZMA at once, to as much as 7,000 times the size.
 _TAIL = 1 << 20
 _BROKEN = (
@@ -49,6 +50,7 @@ class _Member(NamedTuple):
     modified: float
     content: IO[bytes] | None  # None for all but a regular file.
     link: str | None = None  # What a hard link points to.
+    to_come: int = 0  # At least so many more follow.
 
 
 class Allowance:
@@ -57,10 +59,6 @@ class Allowance:
     def __init__(self, source: Path) -> None:
         self.size = max(RATIO_APPLIES_FROM, MAX_RATIO * source.stat().st_size)
         self.entries = MAX_ENTRIES
-
-    @property
-    def is_spent(self) -> bool:
-        return self.size < 0 or self.entries < 0
 
 
 class _Metered:
@@ -85,11 +83,11 @@ def unpack(source: Path, target: Path, shown_as: str, allowance: Allowance | Non
     room = shutil.disk_usage(target).free * 0.9
     refused, total = [], 0
     try:
-        for member in _members(source):
+        for member in _members(source, allowance):
             total += member.size
             allowance.size -= member.size + _size_of_linked(member, target)
             allowance.entries -= 1
-            if allowance.is_spent:
+            if allowance.size < 0 or allowance.entries < member.to_come:
                 raise RaykeeperError(
                     f"{shown_as} is past the limits: {MAX_ENTRIES:,} files, and {MAX_RATIO} times its own "
                     "size once unpacked. If you trust it, unpack it yourself and import the directory."
@@ -154,14 +152,33 @@ def _write(member: _Member, target: Path) -> str | None:
     return None
 
 
-def _members(source: Path) -> Iterator[_Member]:
+def _members(source: Path, allowance: Allowance) -> Iterator[_Member]:
     with source.open("rb") as file:
         magic = file.read(6)
         file.seek(0)
         if magic.startswith(b"PK"):
             yield from _zip_members(file)
         else:
-            yield from _tar_members(_decompressed(file, magic))
+            for count, member in enumerate(_tar_members(_decompressed(file, magic)), 1):
+                to_come = _count_headers(source, magic, allowance) - count if count == _COUNTED_FROM else 0
+                yield member._replace(to_come=to_come) if to_come > 0 else member
+
+
+def _count_headers(source: Path, magic: bytes, allowance: Allowance) -> int:
+    """At least how many entries a tar has. Far quicker than unpacking, since it reads only their sizes."""
+    count, left = 0, allowance.size
+    with source.open("rb") as file, contextlib.suppress(*_BROKEN, OSError):
+        stream = _decompressed(file, magic)
+        while count <= MAX_ENTRIES and (header := stream.read(tarfile.BLOCKSIZE))[257:262] == b"ustar":
+            size = int(header[124:136].strip(b" \0"), 8)
+            rest = size + -size % tarfile.BLOCKSIZE
+            left -= tarfile.BLOCKSIZE + rest
+            if size < 0 or left < 0:
+                break
+            count += header[156:157] not in b"xgLK"  # These only describe the next entry.
+            while rest and (data := stream.read(min(rest, _TAIL))):
+                rest -= len(data)
+    return count
 
 
 def _decompressed(file: IO[bytes], magic: bytes) -> IO[bytes]:
@@ -210,8 +227,12 @@ def _opened(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
 
 def _zip_members(file: IO[bytes]) -> Iterator[_Member]:
     with zipfile.ZipFile(file) as archive:
-        for entry in archive.infolist():
-            name = entry.filename.replace("\\", "/")
-            if not name.endswith("/") and not stat.S_ISLNK(entry.external_attr >> 16):
-                with _opened(archive, entry) as content:
-                    yield _Member(name, entry.file_size, time.mktime((*entry.date_time, 0, 0, -1)), content)
+        entries = [
+            entry
+            for entry in archive.infolist()
+            if not entry.filename.endswith(("/", "\\")) and not stat.S_ISLNK(entry.external_attr >> 16)
+        ]
+        for count, entry in enumerate(entries, 1):
+            name, modified = entry.filename.replace("\\", "/"), time.mktime((*entry.date_time, 0, 0, -1))
+            with _opened(archive, entry) as content:
+                yield _Member(name, entry.file_size, modified, content, to_come=len(entries) - count)
