@@ -5,7 +5,6 @@ import random
 import re
 import shutil
 import subprocess
-import tarfile
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -45,8 +44,7 @@ def _corpora(scratch: Path) -> Iterator[tuple[str, list[_Writes]]]:
         files = {corpus.worker_log(number): corpus.text(number, size) for number in range(count)}
         yield f"{count:,} generated files of {size // 1000:,} kB", [_scattered(files)]
     for case in _CASES.glob("*.tar.gz"):
-        with tarfile.open(case) as archive:
-            archive.extractall(scratch / "cases" / case.name, filter="data")
+        shutil.unpack_archive(case, scratch / "cases" / case.name)
     # Export files are left out: they are stored as records, which are smaller.
     real = [
         {name: data for name, data in tree(logs).items() if not name.startswith("export_events/")}

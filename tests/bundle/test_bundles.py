@@ -4,7 +4,7 @@ import gzip
 import json
 import os
 import random
-import tarfile
+import shutil
 import threading
 
 import pytest
@@ -195,8 +195,7 @@ def test_importing_twice_is_once_and_never_mixes_with_the_original(session, arch
 def test_a_damaged_or_newer_bundle_is_refused_and_a_label_cannot_lead_out(session, archived, tmp_path):
     session.start_node()
     made = archived()
-    with tarfile.open(made.path) as archive:
-        archive.extractall(tmp_path / "open", filter="data")
+    shutil.unpack_archive(made.path, tmp_path / "open", "gztar")
     made.path.write_bytes(made.path.read_bytes()[:-20])
     with pytest.raises(RaykeeperError, match="not a whole tar"):
         why_bundle(made.path)

@@ -78,8 +78,7 @@ def test_tar_headers_with_absurd_values(trials, fresh, tmp_path):
 def test_bundles(scene, trials, fresh, tmp_path):
     packed = tmp_path / "sound.tar.gz"
     trials.run("bundle", "last", "--no-host", "-o", packed, "--archive", scene.archive)
-    with tarfile.open(packed) as bundle:
-        bundle.extractall(tmp_path / "sound", filter="data")
+    shutil.unpack_archive(packed, tmp_path / "sound")
     for trials.case, chance in rounds(15):
         if chance.random() < 0.2:
             bundle = tmp_path / "spoiled.tar.gz"

@@ -1,5 +1,6 @@
 """A wrong clock, IPv6 and a full disk."""
 
+import os
 import socket
 import subprocess
 import time
@@ -35,9 +36,15 @@ def test_ipv6(trials, tmp_path):
         assert server.get("/").status == 200
 
 
-@pytest.mark.parametrize("argument", ["--help", "hook"])
-def test_output_to_a_full_disk(argument):
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize(
+    "words", ["--help", "hook", "ls", "ls --json", "why", "grep -c e", "logs --file=*", "verify --json"]
+)
+def test_output_to_a_full_disk(scene, words, unbuffered):
+    env = os.environ | {"PYTHONUNBUFFERED": unbuffered, "RAYKEEPER_ARCHIVE": str(scene.archive)}
     with open("/dev/full", "w") as full:
-        done = subprocess.run([*RAYKEEPER, argument], stdout=full, stderr=subprocess.PIPE, text=True)
-    assert done.returncode == 1
+        argv = [*RAYKEEPER, *words.split()]
+        done = subprocess.run(argv, stdout=full, stderr=subprocess.PIPE, text=True, env=env)
+    assert done.returncode == (2 if words.startswith("grep") else 1)
     assert done.stderr.endswith("Free some space, or choose another disk.\n")
+    assert done.stderr.count("No space left") == 1

@@ -5,8 +5,8 @@ import json
 import os
 import pty
 import random
+import shutil
 import subprocess
-import tarfile
 import tempfile
 import tracemalloc
 from datetime import datetime, timezone
@@ -272,8 +272,7 @@ def test_the_command_labels_tails_and_reports_damage(store, session, tmp_path, c
 
 @pytest.mark.skipif(not CASES.is_dir(), reason="no recorded cases")
 def test_real_logs_of_two_nodes_come_out_whole_and_in_order(store, tmp_path, find):
-    with tarfile.open(CASES / "node_hard_death.tar.gz") as tar:
-        tar.extractall(tmp_path, [one for one in tar if one.isfile()], filter="data")
+    shutil.unpack_archive(CASES / "node_hard_death.tar.gz", tmp_path)
     for logs in tmp_path.glob("**/session_2*/logs"):
         import_log_dir(store, "c", logs)
     merged = interleaving(find(), "*")

@@ -27,6 +27,7 @@ def use_private_environment(home: Path) -> None:
     for name in list(os.environ):
         if name.startswith(_FOREIGN_PREFIXES) or name.lower().endswith("_proxy"):
             del os.environ[name]
+    os.environ.pop("PYTHONUNBUFFERED", None)  # Images set it, and it would hide a missing flush.
     os.environ.update(
         HOME=str(home),
         XDG_DATA_HOME=str(home / ".local" / "share"),

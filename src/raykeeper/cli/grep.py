@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ from raykeeper.cli.moments import moment
 from raykeeper.cli.options import archive_option, json_option, within_option
 from raykeeper.cli.ray_address import fan_out_to, ray_address_option
 from raykeeper.cli.reports import fail_on_damage, note_gaps
-from raykeeper.cli.terminal import say
+from raykeeper.cli.terminal import say_why
 from raykeeper.errors import DamageError, RaykeeperError
 
 if TYPE_CHECKING:
@@ -100,9 +99,7 @@ def command(words: tuple[str, ...], patterns: tuple[str, ...], **options: Any) -
     except BrokenPipeError:
         raise
     except (RaykeeperError, OSError) as error:
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-        say(str(error))
+        say_why(error)
         sys.exit(_TROUBLE)
     if not found:
         sys.exit(_NOTHING_FOUND)

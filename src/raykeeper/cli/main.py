@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import errno
 import importlib
 import keyword
 import os
@@ -12,7 +11,7 @@ import sys
 
 import click
 
-from raykeeper.cli.terminal import one_line, plain, say
+from raykeeper.cli.terminal import finish_output, one_line, plain, say, say_why
 from raykeeper.errors import RaykeeperError
 from raykeeper.version import VERSION
 
@@ -24,13 +23,6 @@ GROUPS = {
     "Tend": ("clean", "import", "verify", "compact", "prune", "inject", "hook"),
 }
 COMMANDS = tuple(name for names in GROUPS.values() for name in names)
-
-
-def _explain(error: OSError) -> str:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        where = error.filename or "the output, or a temporary file"
-        return f"Cannot write {where}: {error.strerror}. Free some space, or choose another disk."
-    return f"{error.filename or 'A system call failed'}: {error.strerror or error}"
 
 
 def _load(name: str) -> click.Command:
@@ -83,10 +75,9 @@ class LazyCommands(click.Group):
             say(str(error))
             ctx.exit(error.exit_status)
         except BrokenPipeError:
-            # The reader has all that it wants. Keep the flush at exit from failing again.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            finish_output()  # The reader has all that it wants.
         except OSError as error:
-            say(_explain(error))
+            say_why(error)
             ctx.exit(1)
         except click.ClickException as error:
             if plain(message := error.format_message()) == message:
@@ -120,5 +111,10 @@ def main() -> None:
     try:
         raykeeper(prog_name="raykeeper")
     except OSError as error:  # From --help or --version, which come before any command.
-        say(_explain(error))
+        say_why(error)
         sys.exit(1)
+    finally:
+        # A command that chose its own status keeps it.
+        unwritten = finish_output()
+        if unwritten and not isinstance(unwritten, BrokenPipeError):
+            say_why(unwritten)

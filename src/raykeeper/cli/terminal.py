@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import os
 import sys
 
 from raykeeper.host.escapes import TerminalFilter, one_line, plain
 
-__all__ = ["TerminalFilter", "one_line", "plain", "say"]
+__all__ = ["TerminalFilter", "finish_output", "one_line", "plain", "say", "say_why"]
 
 
 def say(message: str) -> None:
@@ -15,3 +17,25 @@ def say(message: str) -> None:
     with contextlib.suppress(OSError, ValueError):
         sys.stderr.write(f"raykeeper: {plain(message)}\n")
         sys.stderr.flush()
+
+
+def finish_output() -> OSError | None:
+    """Flush it, or else drop it: at exit Python would fail again, with a message and a status of its own."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return error
+    return None
+
+
+def say_why(error: Exception) -> None:
+    """A command's last words, after whatever it has printed."""
+    finish_output()
+    if not isinstance(error, OSError):
+        say(str(error))
+    elif error.errno in (errno.ENOSPC, errno.EDQUOT):
+        where = error.filename or "the output, or a temporary file"
+        say(f"Cannot write {where}: {error.strerror}. Free some space, or choose another disk.")
+    else:
+        say(f"{error.filename or 'A system call failed'}: {error.strerror or error}")
