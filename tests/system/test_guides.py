@@ -63,7 +63,9 @@ class Reader:
 
 
 def test_old_logs(network):
+    del network.env["RAY_AUTH_MODE"], network.env["RAY_AUTH_TOKEN"]
     reader = Reader(network, "old-logs")
+    reader.types("ray get-auth-token")
     for start in ("raykeeper start", "ray job submit", "raykeeper stop", "rm", "raykeeper start"):
         reader.types(start)
     for start in ("ray job logs", "raykeeper ls", "raykeeper logs"):
@@ -132,6 +134,7 @@ def test_slurm_leftovers(tmp_path):
         network.env["HOME"] = str(network.shared)
         reader = Reader(network, "slurm-leftovers")
         node.run("ray", "start", *rays.head_options(node))
+        del network.env["RAY_AUTH_MODE"], network.env["RAY_AUTH_TOKEN"]
         for part in ("GCS", "raylet"):
             node.kill(node.processes(PARTS[part])[0].pid)
         script = re.search(r"(?s)```bash\n(.*?)```", (PROJECT / "docs/guides/slurm-leftovers.md").read_text())

@@ -190,6 +190,8 @@ def test_what_retrying_cannot_cure_ends_with_one_message(network):
 
     status, message = refusal(*joining, "--num-cpu=1")  # With no head yet.
     assert (status, "No such option" in message) == (2, True)
+    status, message = refusal("--head", env={"RAY_AUTH_TOKEN": ""})
+    assert (status, message.count("no authentication token"), "http://" in message) == (1, 1, False), message
     rays.start_head(head_machine)
     status, message = refusal(*joining, env={"RAY_AUTH_TOKEN": "wrong-token-0123456789"})
     assert (status, "the head's token" in message, "wrong-token" in message) == (1, True, False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from raykeeper.host.ports import PortClaim, is_listened_on
@@ -10,6 +11,7 @@ from raykeeper.raycompat.ports import dashboard_endpoint
 from raykeeper.supervise.plan import NodePlan
 
 GATEWAY = "dashboard gateway"
+_GREETING = re.compile(r"^(?:raykeeper: Serving .*|http://\S+/)\n", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -51,3 +53,8 @@ def plan_gateway(plan: NodePlan, archive: str, claim: PortClaim) -> Gateway | No
     return Gateway(
         *endpoint, claim.ports[0], plan.cluster, archive, plan.gateway_address, plan.gateway_options
     )
+
+
+def without_greeting(output: str) -> str:
+    """A gateway shares its output file with `ray start`, whose errors are quoted from there."""
+    return _GREETING.sub("", output)

@@ -14,7 +14,7 @@ from raykeeper.raycompat.gcs import Gcs, GcsError, GcsRefusedError
 from raykeeper.raycompat.lifecycle import start_error
 from raykeeper.raycompat.ports import ports_spoken_for
 from raykeeper.raycompat.start_errors import BAD_OPTION, classify
-from raykeeper.supervise.gateway import plan_gateway
+from raykeeper.supervise.gateway import plan_gateway, without_greeting
 from raykeeper.supervise.health import Fault, describe_exit
 from raykeeper.supervise.node import Node
 from raykeeper.supervise.plan import NodePlan
@@ -88,7 +88,7 @@ class Starter:
 
     def output(self) -> str:
         try:
-            return self._slot.output.read_text(errors="replace")
+            return without_greeting(self._slot.output.read_text(errors="replace"))
         except OSError:
             return ""
 
