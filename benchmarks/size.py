@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks import corpus
 from benchmarks.measuring import RAYKEEPER, Figures, cost_of
 from raykeeper.archive.directory import DirectoryStore
+from raykeeper.collect.unpacking import unpack
 from raykeeper.raycompat.layout import is_rewritten_in_place
 from tests.doubles.recording import Clock, SteppedRecorder
 from tests.doubles.sessions import Session, tree
@@ -44,7 +45,8 @@ def _corpora(scratch: Path) -> Iterator[tuple[str, list[_Writes]]]:
         files = {corpus.worker_log(number): corpus.text(number, size) for number in range(count)}
         yield f"{count:,} generated files of {size // 1000:,} kB", [_scattered(files)]
     for case in _CASES.glob("*.tar.gz"):
-        shutil.unpack_archive(case, scratch / "cases" / case.name)
+        (target := scratch / "cases" / case.name).mkdir(parents=True)
+        unpack(case, target, case.name)
     # Export files are left out: they are stored as records, which are smaller.
     real = [
         {name: data for name, data in tree(logs).items() if not name.startswith("export_events/")}

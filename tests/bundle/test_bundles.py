@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import random
-import shutil
 import threading
 
 import pytest
@@ -21,6 +20,7 @@ from raykeeper.bundle.reading import bundled_sources, why_bundle
 from raykeeper.bundle.restoring import restore
 from raykeeper.collect.importing import import_log_dir
 from raykeeper.collect.sources import find_sources
+from raykeeper.collect.unpacking import unpack
 from raykeeper.diagnose.why import why
 from raykeeper.errors import RaykeeperError
 from raykeeper.history.archive import Archive
@@ -195,7 +195,8 @@ def test_importing_twice_is_once_and_never_mixes_with_the_original(session, arch
 def test_a_damaged_or_newer_bundle_is_refused_and_a_label_cannot_lead_out(session, archived, tmp_path):
     session.start_node()
     made = archived()
-    shutil.unpack_archive(made.path, tmp_path / "open", "gztar")
+    (tmp_path / "open").mkdir()
+    assert unpack(made.path, tmp_path / "open", "the bundle") == []
     made.path.write_bytes(made.path.read_bytes()[:-20])
     with pytest.raises(RaykeeperError, match="not a whole tar"):
         why_bundle(made.path)

@@ -10,6 +10,7 @@ import tarfile
 
 import pytest
 
+from raykeeper.collect.unpacking import unpack
 from tests.doubles.sessions import Session
 from tests.fuzz.mutations import rounds, spoil_bytes, spoil_numbers, spoil_record, spoil_text
 
@@ -78,7 +79,8 @@ def test_tar_headers_with_absurd_values(trials, fresh, tmp_path):
 def test_bundles(scene, trials, fresh, tmp_path):
     packed = tmp_path / "sound.tar.gz"
     trials.run("bundle", "last", "--no-host", "-o", packed, "--archive", scene.archive)
-    shutil.unpack_archive(packed, tmp_path / "sound")
+    (tmp_path / "sound").mkdir()
+    assert unpack(packed, tmp_path / "sound", "the bundle") == []
     for trials.case, chance in rounds(15):
         if chance.random() < 0.2:
             bundle = tmp_path / "spoiled.tar.gz"

@@ -5,7 +5,6 @@ import json
 import os
 import pty
 import random
-import shutil
 import subprocess
 import tempfile
 import tracemalloc
@@ -16,6 +15,7 @@ import pytest
 
 from raykeeper.archive.location import ensure_archive
 from raykeeper.collect.importing import import_log_dir
+from raykeeper.collect.unpacking import unpack
 from raykeeper.errors import RaykeeperError
 from raykeeper.history.interleaving import Interleaving, Part, sources
 from raykeeper.history.state import TaskLog
@@ -272,7 +272,7 @@ def test_the_command_labels_tails_and_reports_damage(store, session, tmp_path, c
 
 @pytest.mark.skipif(not CASES.is_dir(), reason="no recorded cases")
 def test_real_logs_of_two_nodes_come_out_whole_and_in_order(store, tmp_path, find):
-    shutil.unpack_archive(CASES / "node_hard_death.tar.gz", tmp_path)
+    assert unpack(CASES / "node_hard_death.tar.gz", tmp_path, "the case") == []
     for logs in tmp_path.glob("**/session_2*/logs"):
         import_log_dir(store, "c", logs)
     merged = interleaving(find(), "*")

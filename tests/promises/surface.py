@@ -126,7 +126,7 @@ def _json(scratch):
 
 
 def _json_of_records():
-    """What is printed only on a host with a cluster, or with what one left."""
+    """What is printed only on a host with a cluster."""
     for start, record in {"": Standing, ".peers[]": PeerStanding}.items():
         yield from (f"json status .failover{start}.{field.name}" for field in dataclasses.fields(record))
     for start, record in {"": NodeStatus, ".archive": ArchiveStatus, ".restarts[]": Restart}.items():

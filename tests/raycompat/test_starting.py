@@ -95,6 +95,7 @@ RuntimeError: Failed to start GCS.
 2026-01-01 10:00:00,000\tINFO scripts.py:1 -- \x1b[37mLocal node IP\x1b[39m: 127.0.0.1
 """
     assert start_error(output) == "RuntimeError: Failed to start GCS.\n Last lines of its log"
+    assert start_error("No token.\nError: No token.\nagain\nagain\n") == "No token.\nagain\nagain"
 
 
 def test_only_complaints_are_repeated_after_a_start() -> None:

@@ -160,8 +160,10 @@ def _members(source: Path, allowance: Allowance) -> Iterator[_Member]:
             yield from _zip_members(file)
         else:
             for count, member in enumerate(_tar_members(_decompressed(file, magic)), 1):
-                to_come = _count_headers(source, magic, allowance) - count if count == _COUNTED_FROM else 0
-                yield member._replace(to_come=to_come) if to_come > 0 else member
+                if count == _COUNTED_FROM:
+                    yield member._replace(to_come=max(0, _count_headers(source, magic, allowance) - count))
+                else:
+                    yield member
 
 
 def _count_headers(source: Path, magic: bytes, allowance: Allowance) -> int:

@@ -33,6 +33,7 @@ class NodeGatherer:
         self.gaps: list[Gap] = []
         self.exits = {one.name: witnessed(one) for one in directories}
         self.directory_of = {node["id"]: one for one in directories for node in one.nodes}
+        self._journals = {one.name: _journal(one) for one in directories}
         self._view = view
         self._directories = directories
         self._state = state
@@ -52,11 +53,11 @@ class NodeGatherer:
         return Said(text, quote, event["timestamp"])
 
     def promotions(self) -> list[Said]:
-        return [said for one in self._directories for _, said in _journal(one) if said.kind == "promoted"]
+        return [said for journal in self._journals.values() for _, said in journal if said.kind == "promoted"]
 
     def failed_starts(self) -> Iterator[Passage]:
         for directory in self._directories:
-            gave_up = any(said.kind == "gave-up" for _, said in _journal(directory))
+            gave_up = any(said.kind == "gave-up" for _, said in self._journals[directory.name])
             if gave_up or directory.place.facts.get("ended") == "Ray did not start" or not directory.nodes:
                 daemons = [
                     log for log in directory.logs if parse_log_name(log.name).kind in ("raylet", "gcs_server")
@@ -67,7 +68,7 @@ class NodeGatherer:
     def nodes(self) -> Iterator[NodeEvidence]:
         verdicts = self._gcs_verdicts()
         for directory in self._directories:
-            journal = _journal(directory)
+            journal = self._journals[directory.name]
             nodes = self._view.nodes([directory.place])
             for node in nodes:
                 yield self._node(

@@ -90,7 +90,7 @@ def start_error(output: str, limit: int = 15) -> str:
             # Of chained exceptions, the last is the one that ended the program.
             lines, in_frames = [], True
         elif line and not (in_frames and line.startswith(" ")) and not line.startswith(_CHATTER):
-            if lines[-1:] != [line.removeprefix("Error: ")]:  # Ray logs some errors, and click repeats them.
+            if not lines or line != f"Error: {lines[-1]}":  # Ray logs some errors, and click repeats them.
                 lines.append(line)
             in_frames = False
     return "\n".join(lines[:limit] if _TRACEBACK in output else lines[-limit:])
