@@ -13,7 +13,9 @@ from raykeeper.history import tailing
 from tests.doubles.archives import run_key
 from tests.doubles.exports import job_event
 from tests.doubles.sessions import Session
+from tests.fuzz.mutations import ESCAPES
 from tests.fuzz.scene import write_session
+from tests.fuzz.test_requests import MANIFEST
 
 
 def test_half_a_character_does_not_stop_a_record():
@@ -28,6 +30,10 @@ def test_half_a_character_does_not_stop_a_record():
         ("EXPORT_NODE", "1700000000}", "1" + "0" * 400 + "}"),
         ("EXPORT_TASK_7", '"attempt_number": 0', f'"attempt_number": {1 << 53}'),
         ("EXPORT_TASK_7", '"attempt_number": 0', '"attempt_number": -1'),
+        ("EXPORT_TASK_7", '"1700000001012000000"', "1" + "0" * 400),
+        ("EXPORT_TASK_7", '"stdout_start": 1', '"stdout_start": "x"'),
+        ("EXPORT_TASK_7", '"stderr_file": ""', '"stderr_file": [1]'),
+        ("EXPORT_DRIVER_JOB", '"job_submission_id": "train"', '"job_submission_id": [1]'),
         ("JOBS", '"1700000000"', "1e308"),
     ],
 )
@@ -36,10 +42,24 @@ def test_events(trials, tmp_path, kind, sound, absurd):
     assert sound in path.read_text()
     path.write_text(path.read_text().replace(sound, absurd))
     trials.run("import", tmp_path / "ray", "--archive", tmp_path / "archive")
-    for command in (["ls", "actors"], ["ls", "jobs"], ["why"]):
+    for command in (["ls", "actors"], ["ls", "jobs"], ["ls", "tasks"], ["why"]):
         trials.run(*command, "--archive", tmp_path / "archive")
     trials.check()
     assert trials.statuses == {0}
+
+
+def test_a_line_that_is_no_event_is_a_gap(cli, tmp_path):
+    session = Session(tmp_path / "ray").start_node(head=True)
+    session.append("events/event_JOBS.log", job_event("before") + '{"torn\n\n' + job_event("after"))
+    cli("import", session.temp_dir)
+    assert "event_JOBS.log: 1 line could not be read" in cli("ls", "jobs").stderr
+    assert b"1 line could not be read" in cli("why", "--json").stdout
+
+
+def test_control_characters_in_a_document_that_inject_does_not_parse(trials, tmp_path):
+    (tmp_path / "ray.yaml").write_text(f"kind: ConfigMap\n# {ESCAPES}\n---\n{MANIFEST.read_text()}")
+    assert "line 2: YAML does not allow the character U+001B" in trials.run("inject", tmp_path / "ray.yaml")
+    trials.check()
 
 
 def test_an_endless_event_line_costs_only_itself(trials, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from raykeeper.raycompat.clues import rows_from_log, users_jobs
 from raykeeper.raycompat.events import lease_in, rows_in, submitter_pid
 from raykeeper.raycompat.jobs import brief_job
 from raykeeper.raycompat.labels import link_drivers
+from raykeeper.raycompat.row_types import well_typed
 from raykeeper.raycompat.state import Row, fold, id_of
 
 MOST_JOBS = 5000
@@ -52,6 +53,7 @@ class Digest:
         if kind in ("actors", "tasks"):
             self.see_ids(kind.removesuffix("s"), [id_of(kind, row)])
         elif kind == "jobs":
+            row = well_typed(row)
             with self._lock:
                 accounts = [self._jobs.get(key := id_of(kind, row), {}), brief_job(row)]
                 self._jobs[key] = fold(kind, accounts if recorded else accounts[::-1])

@@ -73,7 +73,8 @@ class Gatherer:
             facts=run.facts,
         )
         evidence, gaps = with_pods(evidence, self._view, self._directories, self._state)
-        self.gaps += [*gaps, *(Gap("damage", text) for text in self._state.damage())]
+        self.gaps += [*gaps, *self._state.gaps_in_events()]
+        self.gaps += [Gap("damage", text) for text in self._state.damage()]
         return evidence
 
     def _limit(self, what: str, count: int, most: int) -> None:

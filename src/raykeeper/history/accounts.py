@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -42,6 +42,7 @@ class Accounts:
     def __init__(self) -> None:
         self.directories: Sequence[LogDirectory] = ()
         self.tail = Tail()
+        self.not_events: Counter[tuple[str | None, str]] = Counter()  # Lines, by node and event log.
         self._observed: dict[str, dict[tuple[str, str], Observation]] = defaultdict(dict)
         self._events: list[Row] = []
         self._tasks = TaskTable()
@@ -86,13 +87,11 @@ class Accounts:
 
     def events(self) -> list[Row]:
         news = [
-            {**event, "node_id": log.node or directory.name}
+            event
             for directory in self.directories
             for log in directory.logs
             if is_event_log(log.name)
-            for generation in log.generations
-            for lines in self.tail.news(log.reader, generation)
-            for event in parse_events(lines)
+            for event in self._new_events(log, log.node or directory.name)
         ]
         if news:
             self._events = sorted(self._events + news, key=lambda event: event["timestamp"])
@@ -107,6 +106,14 @@ class Accounts:
                 except DamageError as error:
                     self.tail.damage.append(str(error))
         return max(versions, key=lambda one: one.time).row if versions else None
+
+    def _new_events(self, log: LogFile, node: str) -> Iterator[Row]:
+        for generation in log.generations:
+            for lines in self.tail.news(log.reader, generation):
+                events = list(parse_events(lines))
+                if lost := sum(1 for line in lines.split(b"\n") if line.strip()) - len(events):
+                    self.not_events[log.node, log.name] += lost
+                yield from ({**event, "node_id": node} for event in events)
 
     def _streams(self, kind: str) -> Iterator[tuple[Reader, str, Generation]]:
         for directory in self.directories:

@@ -19,11 +19,13 @@ from raykeeper.raycompat.events import lease_in
 from raykeeper.raycompat.layout import parse_log_name
 from raykeeper.raycompat.state import Filter, Row, compile_filter, complete, fold, id_of, schema_of
 from raykeeper.raycompat.tasks import BRIEF_COLUMNS, Task, output_range
+from raykeeper.wording import counted
 
 if TYPE_CHECKING:
     from raykeeper.history.runview import RunView
 
 _MARKER_BYTES = 4096
+_NOT_EVENTS = "{} could not be read as events. `raykeeper logs --file` prints the file whole."
 _NODE_DIED = "Its node died while this was still going."
 
 
@@ -105,7 +107,15 @@ class RunState:
 
     def gaps(self) -> list[Gap]:
         """What is known to be missing from the state, as opposed to from one log."""
-        return [gap for one in self._current().directories for gap in one.gaps() if gap.file is None]
+        recorded = [gap for one in self._current().directories for gap in one.gaps() if gap.file is None]
+        return [*recorded, *self.gaps_in_events()]
+
+    def gaps_in_events(self) -> list[Gap]:
+        """Among the events that have been read so far."""
+        return [
+            Gap("unreadable", _NOT_EVENTS.format(counted(count, "line")), node, name)
+            for (node, name), count in self._current().not_events.items()
+        ]
 
     def damage(self) -> list[str]:
         """What could not be read in the run's directories, by this or by anything else so far."""

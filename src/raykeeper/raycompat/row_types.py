@@ -29,11 +29,15 @@ def well_typed(row: Row) -> Row:
     return kept
 
 
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and -_LARGEST <= value <= _LARGEST
+
+
 def _fitting(row: Row) -> Row:
     return {column: value if _fits(column, value) else None for column, value in row.items()}
 
 
 def _fits(column: str, value: object) -> bool:
-    if isinstance(value, int | float) and not -_LARGEST <= value <= _LARGEST:
+    if isinstance(value, int | float) and not is_number(value):
         return False
     return isinstance(value, _TYPES.get(column, object))

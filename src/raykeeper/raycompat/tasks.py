@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
+from raykeeper.raycompat.row_types import is_number
 from raykeeper.raycompat.state import Row, complete
 
 # In the order that a task passes through them, with the numbers that export files use.
@@ -31,6 +33,7 @@ STATES = {
 }
 PROGRESS = {state: step for step, state in enumerate(STATES)}
 ENDS = ("FINISHED", "FAILED")
+_OFFSET = re.compile(r"([0-9]{1,19})(?:\.0)?")
 _NO_DETAIL = Raw(b"{}")
 
 
@@ -95,6 +98,7 @@ def row_from_task(task: Task, details: Iterable[Raw]) -> Row:
             offsets.update(detail.pop("task_log_info", ()))
             spans += detail.pop("spans", ())
             row.update(detail)
+    times = {state: when for state, when in times.items() if is_number(when)}
     ip = row.pop("ip", None)
     if spans and not row.get("profiling_data"):
         row["profiling_data"] = _profile(task, ip, spans)
@@ -137,7 +141,13 @@ def output_range(row: Row, suffix: str) -> tuple[str | None, int | None, int | N
     info = row.get("task_log_info") or {}
     path, start, end = (info.get(f"std{suffix}_{part}") for part in ("file", "start", "end"))
     return (
-        os.path.basename(path) if path else None,
-        None if start is None else int(start),
-        None if end is None else int(end),
+        os.path.basename(path) if path and isinstance(path, str) else None,
+        _offset(start),
+        _offset(end),
     )
+
+
+def _offset(value: object) -> int | None:
+    """Protobuf writes 64-bit numbers as text."""
+    match = _OFFSET.fullmatch(str(value))
+    return int(match[1]) if match else None

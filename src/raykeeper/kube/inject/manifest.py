@@ -23,6 +23,8 @@ MOST_BYTES, MOST_DOCUMENTS = 16 << 20, 10_000
 _CLUSTER_FIELD = {"RayCluster": None, "RayJob": "rayClusterSpec", "RayService": "rayClusterConfig"}
 # YAML allows this line nowhere but between documents.
 _SEPARATOR = re.compile(r"^(?=---(?:\s|$))", re.MULTILINE)
+# The parser refuses these too, but documents of other kinds are printed unread.
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f]")
 _KIND = re.compile(r"""^kind: +["']?(\w+)["']?[ \t]*(?:#|\r?$)""", re.MULTILINE)
 _DOMINO = (
     "This is Domino's resource. It has no place for a sidecar, so there the collector comes with the image: "
@@ -64,6 +66,11 @@ def _documents(content: bytes, source: str) -> list[str]:
         raise RaykeeperError(
             f"{source} is not text in UTF-8 or UTF-16. Give a YAML or JSON manifest."
         ) from None
+    if control := _CONTROL.search(whole):
+        line = whole.count("\n", 0, control.start()) + 1
+        raise RaykeeperError(
+            f"{source}, line {line}: YAML does not allow the character U+{ord(control[0]):04X}. Remove it."
+        )
     if not whole.endswith("\n"):
         whole += "\r\n" if "\r\n" in whole else "\n"
     documents = _SEPARATOR.split(whole, MOST_DOCUMENTS + 1)
