@@ -14,16 +14,20 @@ from pathlib import Path
 import click
 
 import raykeeper
+from raykeeper.archive.directory import DirectoryStore
 from raykeeper.cli.ls import KINDS
 from raykeeper.cli.ls_state import COLUMNS
 from raykeeper.cli.main import COMMANDS
 from raykeeper.cli.main import raykeeper as group
 from raykeeper.failover.standing import PeerStanding, Standing
+from raykeeper.history.accounts import STATE_CHANNEL, Observation
+from raykeeper.raycompat.state import SCHEMAS
 from raykeeper.server.access import Access
 from raykeeper.server.app import create_app
 from raykeeper.server.library import Library
 from raykeeper.supervise.records import ArchiveStatus, NodeStatus, Restart
 from tests.doubles.fixtures import RAYKEEPER
+from tests.doubles.recording import Clock, SteppedRecorder
 from tests.doubles.sessions import SESSION, Session
 from tests.promises.sample import SAMPLES, copy_of
 from tests.testbed.isolation import enter_private_network, use_private_environment
@@ -104,7 +108,10 @@ def _json(scratch):
     session = Session(scratch / "ray", f"{SESSION}0").start_node()
     damaged = copy_of(SAMPLES / "format-1", scratch / "damaged")
     min((damaged / "runs/c" / SESSION).rglob("*.zst")).unlink()
+    with_state = f"--archive={_record_an_actor_and_a_group(scratch)}"
     asked = {f"ls {kind}": [SESSION, archive] for kind in (*KINDS, *COLUMNS)} | {
+        "ls actors": [SESSION, with_state],
+        "ls placement-groups": [SESSION, with_state],
         "why": [SESSION, archive],
         "grep": ["line", SESSION, archive],
         "export": [SESSION, scratch / "tree", archive],
@@ -123,6 +130,16 @@ def _json(scratch):
         assert done.stdout, f"{name}: {done.stderr}"
         yield from (f"json {name} {path}" for path in _paths(json.loads(done.stdout)))
     yield from _json_of_records()
+
+
+def _record_an_actor_and_a_group(scratch):
+    """The sample has neither."""
+    store = DirectoryStore(scratch / "with-state")
+    recorder = SteppedRecorder(store, Session(scratch / "head").start_node(head=True), Clock()).catch_up()
+    for kind in ("actors", "placement_groups"):
+        recorder.recorder.notes.append(STATE_CHANNEL, kind, Observation(1.0, {SCHEMAS[kind].id: "ab" * 16}))
+    recorder.stop()
+    return store.location
 
 
 def _json_of_records():
