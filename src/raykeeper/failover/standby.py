@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import msgspec
 import redis
 
 from raykeeper.failover.lookout import redis_of
 from raykeeper.failover.peering import Peering
+from raykeeper.host import exact_json
 from raykeeper.host.python_call import python_call
 from raykeeper.raycompat import failover as ray
 from raykeeper.supervise.journal import Journal
@@ -62,7 +62,7 @@ class Standby:
             contextlib.closing(redis_of(peering, peering.ip)) as store,
         ):
             session = store.call("HGET", *ray.SESSION_NAME)
-        os.write(self._orders, msgspec.json.encode(ray.Order(session, tuple(gone), reason)) + b"\n")
+        os.write(self._orders, exact_json.encode(ray.Order(session, tuple(gone), reason)) + b"\n")
         deadline = time.monotonic() + _PATIENCE
         while self._path.exists():
             if node.start_status() is not None or time.monotonic() > deadline:

@@ -6,10 +6,10 @@ import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from raykeeper.host import pressure
 from raykeeper.host.cgroups import Group, find_group
+from raykeeper.host.filesystems import mount_table
 
 MACHINE, AFFINITY, CGROUP, SLURM = "the machine", "the CPU affinity", "the cgroup", "the Slurm allocation"
 _GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
@@ -89,7 +89,7 @@ def _observe() -> Limits:
     memory = pressure.memory_group(membership)
     cpu = None
     with contextlib.suppress(OSError, ValueError):
-        cpu = find_group("cpu", membership, Path("/proc/self/mountinfo").read_text())
+        cpu = find_group("cpu", membership, mount_table())
     return Limits(
         machine_cpus=os.cpu_count() or 1,
         machine_memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),

@@ -28,10 +28,15 @@ def _is_above(point: str, other: str) -> bool:
     return point != other and Path(other).is_relative_to(point)
 
 
+def mount_table() -> str:
+    """Anyone's mount may have a name that is not UTF-8."""
+    return os.fsdecode(Path("/proc/self/mountinfo").read_bytes())
+
+
 def filesystem_type(path: str | Path) -> str | None:
     """The path need not exist yet."""
     try:
-        mounts = os.fsdecode(Path("/proc/self/mountinfo").read_bytes())
+        mounts = mount_table()
     except OSError:
         return None
     return type_among(mounts, Path(os.path.realpath(path)))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raykeeper.host.cgroups import Group, find_group
+from raykeeper.host.filesystems import mount_table
 from raykeeper.host.pressure import cgroups_of
 
 
@@ -25,9 +26,7 @@ class ThreadLimit(NamedTuple):
 
 def tightest_thread_limit(wanted: int) -> ThreadLimit | None:
     """Where at least `wanted` are left, `used` may be too high: an exact count visits every process."""
-    group = find_group(
-        "pids", cgroups_of(os.getpid()), os.fsdecode(Path("/proc/self/mountinfo").read_bytes())
-    )
+    group = find_group("pids", cgroups_of(os.getpid()), mount_table())
     limits = list(cgroup_thread_limits(group)) if group else []
     soft = resource.getrlimit(resource.RLIMIT_NPROC)[0]
     if soft != resource.RLIM_INFINITY and os.getuid() != 0:  # The kernel exempts root.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from raykeeper.host import exact_json
 from raykeeper.host.files import open_regular
 from raykeeper.host.processes import Process, is_running, parse_stat, pid_space
 
@@ -49,7 +50,7 @@ def mark_as_ours(directory: Path, *, cluster: str = "", archive: str = "") -> No
     )
     draft = directory / f"{OWNER_FILE}.{os.getpid()}"
     draft.touch(0o600)
-    draft.write_bytes(msgspec.json.encode(owner))
+    draft.write_bytes(exact_json.encode(owner))
     draft.replace(directory / OWNER_FILE)
 
 
@@ -60,7 +61,7 @@ def read_owner(folder: int) -> Owner | None:
             outer, inner = os.fstat(folder), os.fstat(file.fileno())
             if inner.st_uid != outer.st_uid or (outer.st_mode | inner.st_mode) & 0o022:
                 return None
-            return msgspec.json.decode(file.read(_LONGEST_RECORD), type=Owner)
+            return exact_json.decode(file.read(_LONGEST_RECORD), Owner)
     except (OSError, ValueError, msgspec.MsgspecError):
         return None
 

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 from raykeeper.host.cgroups import Group, find_group
+from raykeeper.host.filesystems import mount_table
 
 _NO_LIMIT = 1 << 60
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -49,7 +50,7 @@ def cgroups_of(pid: int) -> str:
 
 def memory_group(membership: str) -> MemoryGroup | None:
     try:
-        return find_memory_group(membership, Path("/proc/self/mountinfo").read_text())
+        return find_memory_group(membership, mount_table())
     except (OSError, ValueError):
         return None
 

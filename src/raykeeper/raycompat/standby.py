@@ -14,8 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from raykeeper.host import exact_json
 from raykeeper.host.ports import PortClaim
 from raykeeper.raycompat.failover import Order, bury
 from raykeeper.raycompat.gcs import Gcs, GcsError
@@ -31,7 +30,7 @@ def main() -> None:
         Gcs("", {})  # Imports gRPC.
         if not (line := fifo.readline()):
             return  # The supervisor has gone.
-    _patch(msgspec.json.decode(line, type=Order), orders)
+    _patch(exact_json.decode(line, Order), orders)
     sys.argv[0] = "ray"
     scripts.main()
 

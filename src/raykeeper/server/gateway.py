@@ -10,6 +10,7 @@ from functools import partial
 
 from aiohttp import web
 
+from raykeeper.host.exact_json import encode
 from raykeeper.raycompat.front_end_rows import FIXED_REPLIES
 from raykeeper.raycompat.log_api import EMPTY_JOB_LOG, driver_log_name
 from raykeeper.raycompat.state import Row, has_ended
@@ -19,7 +20,7 @@ from raykeeper.raycompat.tasks import job_of
 from raykeeper.server.answers import cluster, jobs, logs, state
 from raykeeper.server.answers.finding import Finder
 from raykeeper.server.answers.routes import LIST, LOG, SUMMARY
-from raykeeper.server.answers.source import Source, encode, json_reply, tag_in
+from raykeeper.server.answers.source import Source, json_reply, tag_in
 from raykeeper.server.earlier import Earlier
 from raykeeper.server.fallback import Fallback
 from raykeeper.server.library import Library

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Container
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
 
+from raykeeper.host import exact_json
 from raykeeper.host.processes import pid_space
 from raykeeper.raycompat.gcs import Gcs, GcsError
 from raykeeper.supervise.probes import STATUS_PREFIX
@@ -51,11 +52,11 @@ def survey(cluster: str | None, address: str | None, *, local_only: bool = False
     remote, problems = [], []
     for gcs_address in () if local_only else dict.fromkeys(filter(None, addresses)):
         try:
-            reported, dead = _known_to(gcs_address)
+            reported, alive = _known_to(gcs_address)
             for node in reported:
-                if (node.host, node.name) not in known and now - node.updated < _FORGOTTEN_AFTER:
+                if (node.host, node.name) not in known and (judged := judge_remote(node, alive, now)):
                     known.add((node.host, node.name))
-                    remote.append(judge_remote(node, dead, now))
+                    remote.append(judged)
         except GcsError as error:
             problems.append(str(error))
     return Overview(local, remote, problems)
@@ -71,22 +72,29 @@ def judge_local(node: NodeStatus, *, supervised: bool, now: float) -> NodeStatus
     return node
 
 
-def judge_remote(node: NodeStatus, dead: Container[str], now: float) -> NodeStatus:
-    if now - node.updated > _SILENT_AFTER:
-        return replace(
-            node, health="silent", detail="It has stopped reporting to the head.", since=node.updated
-        )
-    if node.health in WORKING and node.id in dead:
+def judge_remote(node: NodeStatus, alive: Mapping[str, bool], now: float) -> NodeStatus | None:
+    """None if it is long gone. A report is dated by its node's own clock, so the head's word counts too."""
+    age, is_alive = now - node.updated, alive.get(node.id or "")
+    if age > _SILENT_AFTER and is_alive:
+        detail = "Ray is alive there, but its report is old: its supervisor has died, or its clock is behind."
+    elif age > _FORGOTTEN_AFTER:
+        return None
+    elif age > _SILENT_AFTER:
+        detail = "It has stopped reporting to the head."
+    elif node.health in WORKING and is_alive is False:
         detail = "The head has marked it dead since its last report."
-        return replace(node, health="silent", detail=detail, since=node.updated)
-    return node
+    elif age < -_SILENT_AFTER:
+        return replace(node, detail=f"{node.detail} Its clock is ahead, so this report may be old.".lstrip())
+    else:
+        return node
+    return replace(node, health="silent", detail=detail, since=node.updated)
 
 
-def _known_to(address: str) -> tuple[list[NodeStatus], set[str]]:
-    """What supervisors have told this GCS, and the nodes that it holds for dead."""
-    nodes = []
+def _known_to(address: str) -> tuple[list[NodeStatus], dict[str, bool]]:
+    """What supervisors have told this GCS, and whether it holds each Ray node for alive."""
+    nodes: list[NodeStatus] = []
     with contextlib.closing(Gcs(address, os.environ)) as gcs:
         for value in gcs.values(STATUS_PREFIX):
             with contextlib.suppress(msgspec.MsgspecError):
-                nodes.append(msgspec.json.decode(value, type=NodeStatus))
-        return nodes, {known.id for known in gcs.nodes() if not known.is_alive}
+                nodes.append(exact_json.decode(value, NodeStatus))
+        return nodes, {known.id: known.is_alive for known in gcs.nodes()}

@@ -7,9 +7,8 @@ import socket
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from raykeeper.collect.records import Progress
+from raykeeper.host import exact_json
 from raykeeper.supervise.plan import NodePlan
 from raykeeper.supervise.probes import STATUS_PREFIX
 from raykeeper.supervise.records import ArchiveStatus, NodeStatus
@@ -36,7 +35,7 @@ class Reporter:
         return f"{STATUS_PREFIX}{self.status.host}/{self.status.name}"
 
     def for_the_gcs(self) -> tuple[str, bytes]:
-        return self.key, msgspec.json.encode(self.status)
+        return self.key, exact_json.encode(self.status)
 
     def set(self, health: str, detail: str = "") -> None:
         if (health, detail) == (self._health, self._detail):

@@ -14,6 +14,7 @@ import msgspec
 
 from raykeeper.archive.permissions import user_name
 from raykeeper.errors import RaykeeperError
+from raykeeper.host import exact_json
 from raykeeper.host.processes import is_running, pid_space
 from raykeeper.supervise.plan import NodePlan
 from raykeeper.supervise.records import NodeStatus, SlotRecord
@@ -104,13 +105,13 @@ class Slot:
 
     def _read(self, name: str, kind: type[_Record]) -> _Record | None:
         try:
-            return msgspec.json.decode((self.folder / name).read_bytes(), type=kind)
+            return exact_json.decode((self.folder / name).read_bytes(), kind)
         except (OSError, msgspec.MsgspecError):
             return None
 
     def _write(self, name: str, record: object) -> None:
         draft = self.folder / f".{name}"
-        draft.write_bytes(msgspec.json.encode(record))
+        draft.write_bytes(exact_json.encode(record))
         draft.replace(self.folder / name)
 
 

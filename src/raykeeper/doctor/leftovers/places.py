@@ -11,6 +11,7 @@ from pathlib import Path
 
 from raykeeper.doctor.leftovers.sightings import Place
 from raykeeper.host.files import inode_identity, open_folder
+from raykeeper.host.filesystems import mount_table
 
 _MOST_LINKS = 40
 # Any other kind may be mounted on other hosts too, whose processes this kernel knows nothing of.
@@ -94,7 +95,7 @@ def mount_of(descriptor: int) -> str:
 
 def is_on_shared_disk(descriptor: int) -> bool:
     mount = mount_of(descriptor)
-    for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).split("\n"):
+    for line in mount_table().split("\n"):
         if line.partition(" ")[0] == mount:
             return line.partition(" - ")[2].partition(" ")[0] not in _LOCAL_DISKS
     return True

@@ -11,10 +11,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
-import msgspec
-
 from raykeeper.errors import RaykeeperError
-from raykeeper.host import processes
+from raykeeper.host import exact_json, processes
 from raykeeper.host.processes import Process
 from raykeeper.launch.plan import Plan
 from raykeeper.launch.slurm import interfaces, invitation, steps
@@ -162,7 +160,7 @@ class Crew:
         if self._is_task:
             invitation.leave(card, self._drop_points)
         else:
-            self._invitation = msgspec.json.encode(card)
+            self._invitation = exact_json.encode(card)
             self._launch(self._allocation.nodes)
 
     def _launch(self, nodes: Sequence[str]) -> None:

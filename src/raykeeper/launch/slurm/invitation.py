@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from raykeeper.errors import RaykeeperError
+from raykeeper.host import exact_json
 from raykeeper.host.files import open_regular
 from raykeeper.host.processes import Process
 from raykeeper.launch.plan import Destination
@@ -49,7 +50,7 @@ def leave(invitation: Invitation, points: list[Path]) -> None:
         draft = point.with_name(f"{point.name}.{os.getpid()}")
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.write(msgspec.json.encode(invitation))
+                file.write(exact_json.encode(invitation))
             draft.replace(point)
             left = True
         except OSError:
@@ -92,5 +93,5 @@ def _read(point: Path) -> Invitation | None:
             status = os.fstat(descriptor)
             # It names a program to run, so nobody else may have written it.
             if status.st_uid == os.geteuid() and not status.st_mode & 0o022:
-                return msgspec.json.decode(file.read(_LONGEST), type=Invitation)
+                return exact_json.decode(file.read(_LONGEST), Invitation)
     return None

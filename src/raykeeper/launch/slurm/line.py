@@ -14,6 +14,8 @@ import time
 
 import msgspec
 
+from raykeeper.host import exact_json
+
 _LONGEST_LINE = 1 << 22
 _LONGEST_FROM_A_STRANGER = 1 << 10
 _SEND_SECONDS = 2
@@ -61,7 +63,6 @@ class Left(_Tagged, frozen=True):
 
 
 Message = Challenge | Hello | Join | Joined | Failed | Terminated | Leave | Left
-_DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 
 class Line:
@@ -105,7 +106,7 @@ class Line:
 
     def send(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # The next `receive` finds that the line has ended.
-            self._connection.sendall(msgspec.json.encode(message) + b"\n")
+            self._connection.sendall(exact_json.encode(message) + b"\n")
 
     def receive(self, seconds: float = 0) -> list[Message]:
         poller = select.poll()
@@ -117,7 +118,8 @@ class Line:
             *lines, self._unread = (self._unread + data).split(b"\n")
             longest = _LONGEST_LINE if self.is_trusted else _LONGEST_FROM_A_STRANGER
             self.has_ended = not data or len(self._unread) > longest
-            return [message for message in map(_DECODER.decode, lines) if self._admit(message)]
+            messages: list[Message] = [exact_json.decode(line, Message) for line in lines]
+            return [message for message in messages if self._admit(message)]
         except (OSError, msgspec.MsgspecError, ValueError):
             self.has_ended = True
             return []

@@ -11,9 +11,8 @@ import threading
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from raykeeper.errors import RaykeeperError
+from raykeeper.host import exact_json
 from raykeeper.launch.signals import ignore_slurms_warnings
 from raykeeper.launch.slurm.allocation import Allocation
 from raykeeper.launch.slurm.invitation import Invitation, drop_points, pick_up
@@ -34,7 +33,7 @@ def main() -> None:
         with contextlib.suppress(OSError):
             print(f"raykeeper: {printable}", file=sys.stderr, flush=True)
 
-    invitation = msgspec.json.decode(sys.stdin.buffer.read(), type=Invitation)
+    invitation: Invitation = exact_json.decode(sys.stdin.buffer.read(), Invitation)
     sys.exit(take_part(invitation, os.environ["SLURMD_NODENAME"], say))
 
 

@@ -13,11 +13,12 @@ from raykeeper.archive.keys import RunKey
 from raykeeper.errors import RaykeeperError, RefError, UsageError
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.selection import Selection
+from raykeeper.host.exact_json import encode
 from raykeeper.raycompat.log_api import driver_log_name
 from raykeeper.raycompat.state import Row, has_ended
 from raykeeper.raycompat.state_api import filled
 from raykeeper.server.answers.sending import Chunks, follow, send
-from raykeeper.server.answers.source import Source, encode
+from raykeeper.server.answers.source import Source
 from raykeeper.server.proxy import accept, cut_off
 
 RUN_KEY = "raykeeper.run"

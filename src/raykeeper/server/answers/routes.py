@@ -12,11 +12,12 @@ from aiohttp.typedefs import Handler
 
 from raykeeper.archive.keys import RunKey
 from raykeeper.errors import RefError, UsageError
+from raykeeper.host.exact_json import encode
 from raykeeper.raycompat.front_end_rows import FIXED_REPLIES
 from raykeeper.raycompat.state_api import BRIEF_COLUMNS, id_asked_for
 from raykeeper.server.answers import cluster, jobs, logs, state
 from raykeeper.server.answers.finding import RECENT_RUNS, Finder
-from raykeeper.server.answers.source import Source, encode, json_reply
+from raykeeper.server.answers.source import Source, json_reply
 from raykeeper.server.library import LIBRARY
 
 Answer = Callable[[web.Request, Source], Awaitable[web.StreamResponse]]

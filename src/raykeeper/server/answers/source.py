@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import msgspec
 from aiohttp import web
 
 from raykeeper.archive.keys import RunKey
 from raykeeper.errors import UsageError
 from raykeeper.history.selection import Selection
+from raykeeper.host.exact_json import encode
 from raykeeper.server.library import Library
 
 T = TypeVar("T")
@@ -51,13 +50,6 @@ def tag_of(key: RunKey) -> str:
 def tag_in(name: str) -> str | None:
     match = _TAGGED.fullmatch(name)
     return match[2] if match else None
-
-
-def encode(value: Any) -> bytes:
-    try:
-        return msgspec.json.encode(value)
-    except UnicodeEncodeError:  # A file name that is not UTF-8.
-        return json.dumps(value).encode()
 
 
 def json_reply(value: Any, status: int = 200) -> web.Response:

@@ -14,6 +14,7 @@ from msgspec.structs import asdict
 from raykeeper.errors import UsageError
 from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Selection
+from raykeeper.host.exact_json import encode
 from raykeeper.raycompat import state_summaries
 from raykeeper.raycompat.state import Filter, Row, compile_filter
 from raykeeper.raycompat.state_api import (
@@ -26,7 +27,7 @@ from raykeeper.raycompat.state_api import (
     parse_filters,
 )
 from raykeeper.raycompat.tasks import BRIEF_COLUMNS
-from raykeeper.server.answers.source import Source, encode, flag, json_reply, number
+from raykeeper.server.answers.source import Source, flag, json_reply, number
 
 _REPEATING_IDS = ("job_id", "task_id")
 _MOST_IN_A_TIMELINE = 100_000

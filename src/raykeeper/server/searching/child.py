@@ -20,7 +20,8 @@ from raykeeper.history.search.matcher import matcher_for
 from raykeeper.history.search.query import Hit, Query
 from raykeeper.history.search.searching import Search, search
 from raykeeper.history.selection import Selection
-from raykeeper.server.searching.messages import Answer, Coverage, End, FileStart, Line, Order, decode, encode
+from raykeeper.host.exact_json import decode
+from raykeeper.server.searching.messages import Answer, Coverage, End, FileStart, Line, Order, encode
 
 _SHOWN_BYTES = 1000
 _SHOWN_IN_ALL = 512 << 10

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
-_Message = TypeVar("_Message")
+from raykeeper.host import exact_json
 
 
 class Order(msgspec.Struct, frozen=True):
@@ -61,9 +60,4 @@ Answer = FileStart | Line | Coverage | End
 
 
 def encode(message: msgspec.Struct) -> bytes:
-    """The standard library's JSON, since text may hold surrogates for bytes that were not UTF-8."""
-    return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
-
-
-def decode(line: bytes, kind: type[_Message] | Any) -> _Message:
-    return msgspec.convert(json.loads(line), kind)
+    return exact_json.encode(message) + b"\n"

@@ -14,7 +14,8 @@ from aiohttp import web
 
 from raykeeper.errors import RaykeeperError
 from raykeeper.history.search.query import Query
-from raykeeper.server.searching.messages import Answer, Coverage, End, FileStart, Line, Order, decode, encode
+from raykeeper.host.exact_json import decode
+from raykeeper.server.searching.messages import Answer, Coverage, End, FileStart, Line, Order, encode
 
 # With -m, a file in the server's working directory could stand in for a module.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from raykeeper.server.searching.child import main; main()"
