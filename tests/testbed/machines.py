@@ -213,6 +213,11 @@ class Machine:
         self._unreachable.clear()
         self.network.switch.connect(self._port)
 
+    def use_only_ipv6(self) -> None:
+        """Until the power goes. The machine's name still stands for the old address."""
+        old, self.ip = self.ip, f"fd73::{self.ip.rpartition('.')[2]}"
+        self._booted().ip(f"address delete {old}/24 dev eth0", f"address add {self.ip}/64 dev eth0 nodad")
+
     def freeze(self) -> None:
         """SIGSTOP every process. The kernel still accepts connections, as on a hung host."""
         self.kill(_EVERY_PROCESS, signal.SIGSTOP)

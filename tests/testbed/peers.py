@@ -71,6 +71,7 @@ class Peers:
         self.peers = [network.add(name) for name in "abc"]
         self.worker = network.add("w")
         self.supervisors: dict[Machine, Process] = {}
+        self.env_of: dict[Machine, dict[str, str]] = {}
         self.written = 0
         self._options = options
         self._workload: Process | None = None
@@ -78,7 +79,9 @@ class Peers:
 
     def start(self, machine: Machine) -> None:
         options = (*rays.node_options(machine)[1:], *self._options)
-        self.supervisors[machine] = machine.spawn("raykeeper", "start", "--peers=a,b,c", *options)
+        self.supervisors[machine] = machine.spawn(
+            "raykeeper", "start", "--peers=a,b,c", *options, env=self.env_of.get(machine)
+        )
 
     def start_all(self) -> None:
         for machine in (self.worker, *reversed(self.peers)):

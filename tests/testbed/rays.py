@@ -17,7 +17,7 @@ def answer(value): pathlib.Path({path!r}).write_text(json.dumps(value))
 
 
 def gcs_address(head: Machine) -> str:
-    return f"{head.ip}:{GCS_PORT}"
+    return f"[{head.ip}]:{GCS_PORT}" if ":" in head.ip else f"{head.ip}:{GCS_PORT}"
 
 
 def node_options(machine: Machine) -> list[str]:

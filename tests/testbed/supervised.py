@@ -31,24 +31,26 @@ answer(ray.get(ray.remote(resources={sys.argv[1]: 1})(work).remote(), timeout=60
 
 
 class SupervisedNode:
-    def __init__(self, machine: Machine, *options: str, env: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, machine: Machine, *options: str, env: dict[str, str] | None = None, archive: str = "archive"
+    ) -> None:
         self.machine = machine
-        self.archive = machine.network.shared / "archive"
+        self.archive = machine.network.shared / archive
         self._argv = ["raykeeper", "start", "--cluster=c", f"--archive={self.archive}", *options]
-        self._env = env or {}
+        self.env = env or {}
         self.start()
 
     def start(self) -> None:
-        self.supervisor = self.machine.spawn(*self._argv, env=self._env)
+        self.supervisor = self.machine.spawn(*self._argv, env=self.env)
 
     def stop(self) -> None:
         self.supervisor.send_signal(signal.SIGTERM)
         assert self.supervisor.wait() == 0
 
     def status(self) -> dict:
-        nodes = json.loads(self.machine.run("raykeeper", "status", "--check", "--json", check=False).stdout)[
-            "nodes"
-        ]
+        nodes = json.loads(
+            self.machine.run("raykeeper", "status", "--check", "--json", env=self.env, check=False).stdout
+        )["nodes"]
         return nodes[0] if nodes else {"health": None, "id": None, "restart_count": 0}
 
     def wait_for(self, health: str = "up", *, restarts: int = 0, timeout: float = 180) -> dict:
