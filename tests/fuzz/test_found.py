@@ -58,7 +58,7 @@ def test_a_line_that_is_no_event_is_a_gap(cli, tmp_path):
 
 def test_control_characters_in_a_document_that_inject_does_not_parse(trials, tmp_path):
     (tmp_path / "ray.yaml").write_text(f"kind: ConfigMap\n# {ESCAPES}\n---\n{MANIFEST.read_text()}")
-    assert "line 2: YAML does not allow the character U+001B" in trials.run("inject", tmp_path / "ray.yaml")
+    assert "line 2: the character U+001B is not allowed" in trials.run("inject", tmp_path / "ray.yaml")
     trials.check()
 
 

@@ -69,7 +69,7 @@ def _documents(content: bytes, source: str) -> list[str]:
     if control := _CONTROL.search(whole):
         line = whole.count("\n", 0, control.start()) + 1
         raise RaykeeperError(
-            f"{source}, line {line}: YAML does not allow the character U+{ord(control[0]):04X}. Remove it."
+            f"{source}, line {line}: the character U+{ord(control[0]):04X} is not allowed in YAML. Remove it."
         )
     if not whole.endswith("\n"):
         whole += "\r\n" if "\r\n" in whole else "\n"
