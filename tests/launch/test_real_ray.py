@@ -189,6 +189,25 @@ def test_rays_failure_is_shown_plainly_and_archived(runs: Runs, option: str, com
     assert complaint in runs.archived(RAY_START_LOG)
 
 
+@pytest.mark.parametrize(
+    ("job", "cause", "words"),
+    [
+        ("import sys; sys.exit(3)", "user-exception", "The command exited with status 3"),
+        ("import os, ray; ray.init(); os._exit(3)", "user-exception", "exited with status 3"),
+        ("import os; os.kill(os.getpid(), 11)", "native-crash", "The command was killed by SIGSEGV"),
+    ],
+    ids=["exits", "exits as a driver", "crashes"],
+)
+def test_the_clusters_orderly_end_is_not_blamed_for_a_failed_command(
+    runs: Runs, job: str, cause: str, words: str
+) -> None:
+    assert runs.run(*NO_DASHBOARD, "--", *runs.python(job)).returncode != 0
+
+    (finding,) = json.loads(runs.raykeeper("why", "--json"))["findings"]
+    assert finding["cause"] == cause
+    assert words in finding["summary"]
+
+
 def test_a_script_has_private_clusters_for_the_length_of_a_block(runs: Runs) -> None:
     runs.environ.update(RAY_ADDRESS="127.0.0.1:1", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="another-clusters")
     script = """

@@ -13,6 +13,7 @@ from raykeeper.history.witnessed import Exit
 
 JobOutcome = Literal["failed", "succeeded", "running", "cut off", "unknown"]
 NOTHING = Passage("", ())
+THE_COMMAND = "the command"  # The name of what `run` ran, if that never became a Ray job.
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ class JobEvidence:
     node: str | None = None
     exit_status: int | None = None
     exit: Exit | None = None
+    signal: int | None = None  # That killed the command under `run`.
 
 
 @dataclass(frozen=True)

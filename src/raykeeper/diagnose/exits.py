@@ -81,6 +81,18 @@ def judge_exit(exit: Exit, node: str | None, subject: str, kills_nearby: int = 1
     return replace(found, ruled_out=("the kernel's OOM killer, whose counter did not move", "a crash"))
 
 
+def judge_signal(status: int, subject: str) -> Finding:
+    """For a process of which only its parent's word is known."""
+    summary = f"{capital(subject)} {how_it_ended(status)}."
+    quote = Quote("run/exit", None, summary)
+    if -status in _CRASHES:
+        return finding("native-crash", "certain", subject, summary, quote)
+    if status != -signal.SIGKILL:
+        return finding("worker-killed", "certain", subject, summary, quote)
+    found = finding("worker-killed", "likely", subject, summary, quote)
+    return replace(found, to_settle="`dmesg -T` would show an OOM kill.")
+
+
 def deepened(found: Finding, *last_words: Passage, exit: Exit | None = None) -> Finding:
     """A crash or an exit is often only how native code reports that something ran out."""
     roots = [match for words in last_words for match in matches_in(words) if match.depth <= Depth.LIBRARY]

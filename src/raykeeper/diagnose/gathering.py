@@ -6,12 +6,13 @@ import re
 import shlex
 import signal
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from raykeeper.archive.records import IMPORTED
 from raykeeper.diagnose import excerpts
 from raykeeper.diagnose.evidence import (
     NOTHING,
+    THE_COMMAND,
     Evidence,
     JobEvidence,
     JobOutcome,
@@ -24,7 +25,7 @@ from raykeeper.diagnose.model import Quote
 from raykeeper.diagnose.node_gathering import NodeGatherer
 from raykeeper.diagnose.passage import Passage, shorten
 from raykeeper.diagnose.pod_gathering import with_pods
-from raykeeper.history.endings import RUN_ENDED, exit_status_in
+from raykeeper.history.endings import RUN_ENDED, exit_signal_in, exit_status_in, exit_time_ms_in
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.model import Gap
 from raykeeper.history.overview import Place
@@ -191,19 +192,21 @@ class Gatherer:
         facts = self._view.describe().facts
         if not any(row["submission_id"] is None for row in rows) and (code := exit_status_in(facts)):
             # The command failed before, or without, becoming a Ray job.
-            status = {"status": "FAILED", "driver_exit_code": code}
+            status = {"status": "FAILED", "driver_exit_code": code, "end_time": exit_time_ms_in(facts)}
             rows = [complete("jobs", status), *rows]
         failed = [row for row in rows if row["status"] == "FAILED"]
         self._limit("failed jobs", len(failed), MOST_JOBS)
         skipped = set(map(id, failed[MOST_JOBS:]))
         by_submission = {log.labels.get("submission"): log for log in outputs}
         return [
-            self._job(row, by_submission.get(row["submission_id"]) if row["submission_id"] else command)
+            self._job(
+                row, by_submission.get(row["submission_id"]) if row["submission_id"] else command, facts
+            )
             for row in reversed(rows)
             if id(row) not in skipped
         ]
 
-    def _job(self, row: Row, output: LogFile | None) -> JobEvidence:
+    def _job(self, row: Row, output: LogFile | None, facts: Mapping[str, str]) -> JobEvidence:
         name, run = row["submission_id"] or row["job_id"], self._view.key.run
         end = (row["end_time"] or 0) / 1000 or None
         exit, _ = self._exit_of(row["driver_node_id"], (row["driver_info"] or {}).get("pid"), end)
@@ -224,8 +227,9 @@ class Gatherer:
                 else "succeeded"
             )
         wanted = outcome not in ("succeeded", "running")
+        is_command = row["submission_id"] is None and row["driver_exit_code"] is not None
         return JobEvidence(
-            name=f"job {name}" if name else "the command",
+            name=f"job {name}" if name else THE_COMMAND,
             ref=f"{shlex.quote(name)} --in {run}" if row["submission_id"] else run,
             id=row["job_id"],
             outcome=outcome,
@@ -240,6 +244,7 @@ class Gatherer:
             if row["driver_exit_code"] is not None
             else (exit.status if exit else None),
             exit=exit,
+            signal=exit_signal_in(facts) if is_command else None,
         )
 
     def _scheduling(self) -> list[Said]:

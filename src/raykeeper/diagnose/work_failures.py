@@ -5,8 +5,8 @@ from __future__ import annotations
 import signal
 from dataclasses import replace
 
-from raykeeper.diagnose.evidence import NOTHING, JobEvidence, Said, TaskFailure, WorkerEvidence
-from raykeeper.diagnose.exits import capital, deepened, finding, how_it_ended, judge_exit
+from raykeeper.diagnose.evidence import NOTHING, THE_COMMAND, JobEvidence, Said, TaskFailure, WorkerEvidence
+from raykeeper.diagnose.exits import capital, deepened, finding, how_it_ended, judge_exit, judge_signal
 from raykeeper.diagnose.model import Finding, Quote
 from raykeeper.diagnose.passage import Passage
 from raykeeper.diagnose.reading import as_finding, certainty_among, matches_in
@@ -164,14 +164,15 @@ def explain_job(job: JobEvidence) -> Finding | None:
         # With no word on how it ended, only an error of Ray's own at the very end counts.
         ending = traceback.last(40) if traceback else own.last(0)
         matches = matches_in(traceback) if traceback and look_for(r"^ray\.exceptions\.", ending) else []
+    command = job.name if job.name == THE_COMMAND else f"the command of {job.name}"
     if seen and (seen.cause == "kernel-oom" or job.outcome == "failed"):
         found = seen
     elif matches:
         found = as_finding(matches[0], job.name, certainty_among(matches) if traceback else "possible")
+    elif job.outcome == "failed" and job.signal:
+        found = replace(judge_signal(-job.signal, command), subject=job.name)
     elif job.outcome == "failed" and job.exit_status:
-        summary = (
-            f"The command of {job.name} {how_it_ended(job.exit_status)}, with no error that a rule knows."
-        )
+        summary = f"{capital(command)} {how_it_ended(job.exit_status)}, with no error that a rule knows."
         last = own.last(3)
         found = finding(
             "user-exception", "possible", job.name, summary, *map(last.quote, range(len(last.lines)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from raykeeper.raycompat.state import Row, complete, has_ended
 
 # The error type of a job or task that we ended, which Ray never uses.
 RUN_ENDED = "RUN_ENDED"
+_SECONDS = re.compile(r"([0-9]{1,11})\.([0-9]{3})")
 
 
 class Ending(NamedTuple):
@@ -51,6 +53,18 @@ def exit_status_in(facts: Mapping[str, str]) -> int | None:
     return int(text) if text.isdecimal() and len(text) <= len("255") else None
 
 
+def exit_signal_in(facts: Mapping[str, str]) -> int | None:
+    """The status is the one that a shell would show."""
+    status = exit_status_in(facts) or 0
+    return status - 128 if "exit_signal" in facts and status > 128 else None
+
+
+def exit_time_ms_in(facts: Mapping[str, str]) -> int | None:
+    """When the command ended. That is before `run` stops the cluster, which so cannot have failed it."""
+    match = _SECONDS.fullmatch(facts.get("exit_time", ""))
+    return int(match[1] + match[2]) if match else None
+
+
 def settle_jobs(accounts: Sequence[Row], ending: Ending | None, facts: Mapping[str, str]) -> list[Row]:
     """Newest first. Under `run` we know what Ray does not: how the last driver exited."""
     jobs = sorted(fold_jobs(accounts), key=lambda job: (job.get("start_time") or 0, job.get("job_id") or ""))
@@ -58,7 +72,8 @@ def settle_jobs(accounts: Sequence[Row], ending: Ending | None, facts: Mapping[s
     if drivers and (status := exit_status_in(facts)) is not None:
         last = drivers[-1]
         last.update(status="FAILED" if status else "SUCCEEDED", driver_exit_code=status)
-        last["end_time"] = last.get("end_time") or (ending and ending.time_ms)
+        ends = filter(None, [last.get("end_time"), exit_time_ms_in(facts)])
+        last["end_time"] = min(ends, default=ending and ending.time_ms)
         if status:
             last["message"] = f"The command exited with status {status}."
     return [complete("jobs", end_row("jobs", job, ending)) for job in reversed(jobs)]

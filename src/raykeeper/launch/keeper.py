@@ -11,6 +11,7 @@ import math
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable, Collection
 
 from raykeeper.doctor.preflight import before_run
@@ -147,7 +148,7 @@ class Keeper:
                 processes.terminate(_outside_our_session(), _GRACE_SECONDS)
                 return -signal.SIGKILL
             self._wait_for_news()
-        self._recording.describe(**describe_exit(status))
+        self._recording.describe(**describe_exit(status), exit_time=f"{time.time():.3f}")
         self._succeeded = status == 0
         self._was_terminated |= status in (-signal.SIGTERM, 128 + signal.SIGTERM)
         self._failed = status not in (0, -signal.SIGINT, -signal.SIGPIPE, 128 + signal.SIGINT)
