@@ -1,10 +1,19 @@
 """From evidence to ranked findings, with no archive."""
 
 import signal
+from dataclasses import replace
 
 import pytest
 
-from raykeeper.diagnose.evidence import Evidence, JobEvidence, NodeEvidence, Said, TaskFailure, WorkerEvidence
+from raykeeper.diagnose.evidence import (
+    THE_COMMAND,
+    Evidence,
+    JobEvidence,
+    NodeEvidence,
+    Said,
+    TaskFailure,
+    WorkerEvidence,
+)
 from raykeeper.diagnose.linking import diagnose
 from raykeeper.diagnose.model import Quote
 from raykeeper.diagnose.passage import Passage
@@ -218,3 +227,35 @@ def test_a_task_fell_with_its_worker_and_not_with_the_stop_that_followed():
     )
     died = tasks("WORKER_DIED", workers=("d4" * 28,))
     assert causes(nodes=[stopped], workers=[worker(-signal.SIGSEGV)], tasks=[died]) == ["native-crash"]
+
+
+@pytest.mark.parametrize("error", ["", "ModuleNotFoundError: No module named '{}'", "ValueError: {}"])
+def test_jobs_that_never_reached_ray_each_keep_their_own_cause(error):
+    def failed(name, start):
+        said = job(error.format(name), id=name, start=start, end=start + 1, outcome="failed")
+        return replace(said, id=None, exit_status=1)
+
+    evidence = Evidence("run", jobs=[failed("one", 90), failed("two", 95)])
+    (found,) = diagnose(evidence, lambda found: "job two" in (found.subject, *found.casualties))
+    assert (found.subject, found.casualties) == ("job two", ())
+    assert "two" in found.summary
+
+
+def test_the_command_fails_with_the_job_that_it_submitted():
+    command = JobEvidence(THE_COMMAND, "run", None, "failed", end=102, exit_status=1)
+    (found,) = diagnose(Evidence("run", jobs=[job("ValueError: x"), command]))
+    assert (found.subject, found.casualties) == ("job 02", (THE_COMMAND,))
+
+
+def test_the_signal_that_killed_the_command_is_surer_than_its_last_words():
+    aborted = job(before="*** SIGABRT received at time=100 on cpu 0 ***\n", outcome="failed")
+    (found,) = diagnose(Evidence("run", jobs=[replace(aborted, signal=signal.SIGABRT)]))
+    assert (found.cause, found.certainty) == ("native-crash", "certain")
+
+
+@pytest.mark.parametrize(("is_submitted", "casualties"), [(True, ()), (False, ("job script",))])
+def test_another_submissions_crash_does_not_explain_a_script_that_failed_meanwhile(is_submitted, casualties):
+    other = replace(job(), is_submitted=is_submitted)
+    script = JobEvidence("job script", "script", None, "failed", 95, 101, exit_status=3, is_submitted=True)
+    findings = diagnose(Evidence("run", workers=[worker(-signal.SIGSEGV)], jobs=[other, script]))
+    assert [found.casualties for found in findings if found.cause == "native-crash"] == [casualties]

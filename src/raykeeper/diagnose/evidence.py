@@ -127,6 +127,7 @@ class JobEvidence:
     exit_status: int | None = None
     exit: Exit | None = None
     signal: int | None = None  # That killed the command under `run`.
+    is_submitted: bool = False
 
 
 @dataclass(frozen=True)

@@ -245,6 +245,7 @@ class Gatherer:
             else (exit.status if exit else None),
             exit=exit,
             signal=exit_signal_in(facts) if is_command else None,
+            is_submitted=row["submission_id"] is not None,
         )
 
     def _scheduling(self) -> list[Said]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import replace
 
-from raykeeper.diagnose.evidence import Evidence, JobEvidence, TaskFailure
+from raykeeper.diagnose.evidence import THE_COMMAND, Evidence, JobEvidence, TaskFailure
 from raykeeper.diagnose.model import Finding
 from raykeeper.diagnose.node_deaths import CLOCK_SKEW, ORDINARY_ENDS, explain_node
 from raykeeper.diagnose.passage import Passage
@@ -71,8 +71,11 @@ def diagnose(
     findings += [
         replace(found, outcome="fatal") for text in evidence.failed_starts for found in findings_in(text)[:1]
     ]
+    shared = len(findings)
+    submitted = {job.id for job in evidence.jobs if job.is_submitted}
     for job in evidence.jobs:
-        _add_job(findings, job)
+        # One job's last words do not explain another's failure. But the command may have waited for a job.
+        _add_job(findings, job, len(findings) if job.name == THE_COMMAND else shared, submitted)
     findings += filter(None, map(explain_pod, evidence.pods))
     kept = [
         _settle(found, evidence.jobs)
@@ -167,15 +170,16 @@ def _add_tasks(findings: list[Finding], failure: TaskFailure, own: Finding | Non
     findings += filter(None, [own])
 
 
-def _add_job(findings: list[Finding], job: JobEvidence) -> None:
+def _add_job(findings: list[Finding], job: JobEvidence, suspects: int, submitted: Set[str | None]) -> None:
+    """Only the first `suspects` findings can have failed it."""
     if job.outcome == "succeeded":
         return
     during = [
         position
-        for position, found in enumerate(findings)
+        for position, found in enumerate(findings[:suspects])
         if _not_after(found, job.end)
         and (found.time is None or job.start is None or found.time >= job.start - CLOCK_SKEW)
-        and (found.level == "node" or not found.jobs or job.id is None or job.id in found.jobs)
+        and (found.level == "node" or not found.jobs or _may_be_among(job, found.jobs, submitted))
     ]
     if job.outcome == "running":
         # A dead head cannot report that its jobs have ended.
@@ -190,6 +194,13 @@ def _add_job(findings: list[Finding], job: JobEvidence) -> None:
     vague = own is None or own.cause in (*_SIGNS_OF_A_NODE, *_SIGNS_OF_ANY_DEATH)
     position = min(culprits, key=lambda n: _distance(culprits[n], job, last_words, vague=vague))
     findings[position] = _with_job(findings[position], job, fatal=job.outcome != "unknown" or own is not None)
+
+
+def _may_be_among(job: JobEvidence, ids: Sequence[str], submitted: Set[str | None]) -> bool:
+    """A submission whose driver is not known may own any id but another submission's."""
+    if job.id is not None:
+        return job.id in ids
+    return not (job.is_submitted and all(one in submitted for one in ids))
 
 
 def _took_the_driver(found: Finding, job: JobEvidence) -> bool:

@@ -167,10 +167,10 @@ def explain_job(job: JobEvidence) -> Finding | None:
     command = job.name if job.name == THE_COMMAND else f"the command of {job.name}"
     if seen and (seen.cause == "kernel-oom" or job.outcome == "failed"):
         found = seen
+    elif job.outcome == "failed" and job.signal:
+        found = deepened(replace(judge_signal(-job.signal, command), subject=job.name), own.last(40))
     elif matches:
         found = as_finding(matches[0], job.name, certainty_among(matches) if traceback else "possible")
-    elif job.outcome == "failed" and job.signal:
-        found = replace(judge_signal(-job.signal, command), subject=job.name)
     elif job.outcome == "failed" and job.exit_status:
         summary = f"{capital(command)} {how_it_ended(job.exit_status)}, with no error that a rule knows."
         last = own.last(3)
