@@ -75,7 +75,7 @@ def test_a_write_shows_a_writer_that_the_kernel_does_not(store, session, start, 
         assert collector.progress.gaps == 0
         file.write(b"after\n")
         wait_until(lambda: collector.progress.gaps, 10)
-    monkeypatch.setattr("raykeeper.collect.collector.QUIET_MEANS_ENDED", 0)
+    monkeypatch.setattr("raykeeper.collect.session_pool.QUIET_MEANS_ENDED", 0)
 
     assert ended(store, collector) == ({"x.out": b"before\nafter\n"}, ["removed"])
 

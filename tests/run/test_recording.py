@@ -27,11 +27,11 @@ SegmentPlanner.fill = fail
 """
 _ENDLESS_DRAIN = """
 import threading
-from raykeeper.collect.collector import Collector
+from raykeeper.collect.drain import FinalDrain
 from raykeeper.run import recording
 recording._QUIET_SECONDS = recording._SECONDS_AFTER_SIGTERM = 0.1
 recording._LEAST_DRAIN_SECONDS = recording._GIVING_UP_SECONDS = 0.1
-Collector._drain = lambda *_: threading.Event().wait()
+FinalDrain.seal = lambda *_: threading.Event().wait()
 """
 
 

@@ -15,8 +15,8 @@ import sys
 from raykeeper.archive.stores import location
 from raykeeper.cli import recorders
 from raykeeper.cli.main import main
-from raykeeper.collect import collector
-location._CHECK_PATIENCE = recorders._SAME_SIGNAL_SECONDS = collector._SILENT = 0
+from raykeeper.collect import drain
+location._CHECK_PATIENCE = recorders._SAME_SIGNAL_SECONDS = drain._SILENT = 0
 recorders._QUIET_SECONDS = 0.1
 sys.argv = ["raykeeper", "collect", "--temp-dir", "ray", "--archive", "s3://bucket/p"]
 main()

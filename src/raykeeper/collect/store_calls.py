@@ -45,6 +45,11 @@ class StoreCalls:
     def urgent_work_fails(self) -> bool:
         return not all(call.can_wait for call in self._failing)
 
+    def wait(self, seconds: float) -> None:
+        """Sleep until an attempt ends, or for `seconds`."""
+        self.finished.wait(seconds)
+        self.finished.clear()
+
     def report(self, call: StoreCall, error: BaseException | None) -> None:
         self._refused.pop(call, None)
         if error is not None:
