@@ -19,6 +19,7 @@ _PAGES = {
     "grep": "reading.md#searching",
     "inject": "kubernetes.md#what-inject-changes",
     "hook": "kubernetes.md#domino",
+    "bundle": "doctor.md#send-a-support-bundle",
     "import": "collect.md#importing-existing-logs",
     **dict.fromkeys(("ls", "logs", "export"), "reading.md"),
     **dict.fromkeys(("verify", "compact", "prune"), "stores.md#upkeep"),

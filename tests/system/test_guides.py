@@ -153,7 +153,7 @@ def test_slurm_leftovers(tmp_path):
 
 
 def test_a_support_bundle(kube_api, tmp_path):
-    page, space = Transcript(example_of("bundle")), kube_api.namespace()
+    page, space = Transcript(example_of("doctor")), kube_api.namespace()
     kube_api.create(ray_cluster(KUBERAY, "train"), space)
     env = os.environ | {
         "KUBECONFIG": str(kube_api.kubeconfig(space)),
