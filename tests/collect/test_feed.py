@@ -9,8 +9,7 @@ import subprocess
 import pytest
 
 from raykeeper.collect.stdout import feed as feeding
-from raykeeper.collect.stdout.feed import HALF_LINE_WAIT, LogFeed
-from raykeeper.collect.stdout.json_lines import LONGEST_LINE
+from raykeeper.collect.stdout.feed import HALF_LINE_WAIT, LONGEST_LINE, LogFeed
 from raykeeper.errors import RefError
 from tests.doubles.fixtures import RAYKEEPER
 from tests.doubles.sessions import NODE, OTHER_NODE, OTHER_WORKER, SESSION

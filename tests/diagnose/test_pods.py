@@ -8,7 +8,7 @@ from raykeeper.archive.stores.location import open_store
 from raykeeper.collect.pods.pod_records import event_record, pod_record, records_of
 from raykeeper.collect.pods.pod_watch import pause_after
 from raykeeper.diagnose.evidence.model import JobEvidence, NodeEvidence, RunEvidence, Statement, TaskFailure
-from raykeeper.diagnose.evidence.pod_matching import NodePodHints, match_pods
+from raykeeper.diagnose.evidence.pods import NodePodHints, match_pods
 from raykeeper.diagnose.findings import VerdictScope, diagnose
 from raykeeper.diagnose.model import Quote
 from raykeeper.diagnose.text.passage import Passage

@@ -14,12 +14,12 @@ from raykeeper.archive.stores.disk_reserve import SpaceLimit
 from raykeeper.archive.stores.location import ensure_archive
 from raykeeper.cleanup import inventory, places, removal
 from raykeeper.cleanup.leftovers import in_use, survey
-from raykeeper.cleanup.leftovers.addresses import ask_each
 from raykeeper.cleanup.leftovers.archiver import SessionArchiver
 from raykeeper.cleanup.leftovers.cleaner import Cleaner, CleanResult
 from raykeeper.cleanup.leftovers.model import HostSurvey, OrphanProcess, RayDirectory, Usage
 from raykeeper.cleanup.leftovers.plan import CleanAction, CleanRequest, decide
 from raykeeper.cleanup.leftovers.planner import with_contents
+from raykeeper.cleanup.leftovers.survey import ask_each
 from raykeeper.cleanup.sessions import remove_session
 from raykeeper.cli.clean import command
 from raykeeper.errors import StoreFullError, UsageError

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from raykeeper.cleanup.leftovers.decisions import judge
-from raykeeper.cleanup.leftovers.model import Usage
-from raykeeper.cleanup.leftovers.observations import (
+from raykeeper.cleanup.leftovers.model import (
     HostObservations,
     ObservedAddress,
     ObservedPrivateDir,
@@ -15,10 +14,11 @@ from raykeeper.cleanup.leftovers.observations import (
     SessionProcess,
     StartingProcess,
     SupervisedNode,
+    Usage,
 )
 from raykeeper.cleanup.leftovers.plan import CleanAction, CleanRequest, decide, jobs_to_ask_about
+from raykeeper.cleanup.leftovers.planner import read_squeue
 from raykeeper.cleanup.leftovers.report import kind_of
-from raykeeper.cleanup.leftovers.slurm import read_squeue
 from raykeeper.cleanup.places import PinnedPath
 from raykeeper.host.owner import DirectoryOwner, OwnerState
 from raykeeper.host.processes import Process

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from raykeeper.doctor.kubernetes.checks.shared_memory import quantity
+from raykeeper.doctor.kubernetes.checks.versions import read_tag
 from raykeeper.doctor.kubernetes.container_probe import parse_answer
 from raykeeper.doctor.kubernetes.facts import (
     ClusterFacts,
@@ -15,7 +16,6 @@ from raykeeper.doctor.kubernetes.facts import (
     PlatformComponent,
     PlatformFacts,
 )
-from raykeeper.doctor.kubernetes.image_tags import read_tag
 from raykeeper.doctor.kubernetes.runner import judge
 from raykeeper.kube.platforms import DOMINO, KUBERAY, PLATFORMS
 from raykeeper.kube.resources import KubeError, name_of

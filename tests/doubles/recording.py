@@ -10,8 +10,8 @@ from raykeeper.archive.records import STOPPED
 from raykeeper.archive.writer import ArchiveWriter
 from raykeeper.collect.logs.inotify import InotifyWatcher
 from raykeeper.collect.logs.recorder import DirectoryRecorder
+from raykeeper.collect.logs.resume import live_site
 from raykeeper.collect.logs.tree import DescriptorBudget, LogTree
-from raykeeper.collect.sites import live_site
 from raykeeper.collect.store_calls import StoreCalls
 from raykeeper.history.archive import Archive
 from tests.doubles.sessions import tree

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from raykeeper.errors import RaykeeperError, UsageError
-from raykeeper.failover.addresses import peer_names
 from raykeeper.failover.checks import check_ports, check_versions
 from raykeeper.failover.election.decisions import first_election, mandate, store_step
 from raykeeper.failover.election.handover import choose_heirs
@@ -18,7 +17,7 @@ from raykeeper.failover.election.peer_state import (
     SentinelState,
 )
 from raykeeper.failover.peers import Peering
-from raykeeper.failover.plan import find_server, read_secret
+from raykeeper.failover.plan import find_server, peer_names, read_secret
 from raykeeper.failover.proxy.tunnel import PeerSetup
 from raykeeper.failover.redis import configs
 from raykeeper.failover.redis.configs import Election

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from raykeeper.collect.state.digest import StateDigest
 from raykeeper.history.state import reader
 from raykeeper.raycompat.logs.departures import DriverDepartures
-from raykeeper.raycompat.logs.log_times import current_utc_offset
+from raykeeper.raycompat.logs.line_stamps import current_utc_offset
 from tests.doubles.exports import job_event
 from tests.doubles.sessions import NODE
 

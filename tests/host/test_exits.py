@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from raykeeper.host import exits, native_calls
+from raykeeper.host import exits
 from raykeeper.host.processes import is_running, observe, send
 from tests.testbed.old_kernel import OLD_KERNEL
 from tests.testbed.reaping_parent import REAPING_PARENT, is_awaiting_an_exit
@@ -130,12 +130,12 @@ def test_a_process_that_has_gone_gets_no_status(child):
     assert (watch.death, exits.exit_status(child.process, None)) == (None, None)
 
 
-@pytest.mark.parametrize("can_chain", {False, native_calls._CAN_CHAIN})
+@pytest.mark.parametrize("can_chain", {False, exits._CAN_CHAIN})
 def test_native_calls_are_made_in_turn(can_chain, monkeypatch):
-    monkeypatch.setattr(native_calls, "_CAN_CHAIN", can_chain)
+    monkeypatch.setattr(exits, "_CAN_CHAIN", can_chain)
     with mmap.mmap(-1, 4) as memory:
-        start = native_calls.address_of(memory)
-        native_calls.call_in_turn(("memset", (start, ord("a"), 4)), ("memset", (start, ord("b"), 2)))
+        start = exits.address_of(memory)
+        exits.call_in_turn(("memset", (start, ord("a"), 4)), ("memset", (start, ord("b"), 2)))
 
         assert memory[:] == b"bbaa"
 

@@ -10,7 +10,7 @@ from raykeeper.bundle.pod_findings import pod_findings
 from raykeeper.bundle.sources.pod_text import describe, pod_table
 from raykeeper.collect.pods.pod_records import records_of
 from raykeeper.diagnose.ends.pod_ends import explain_pod
-from raykeeper.diagnose.evidence.pod_matching import match_pods
+from raykeeper.diagnose.evidence.pods import match_pods
 from raykeeper.diagnose.why import why_text
 from raykeeper.doctor.kubernetes.pod_faults import faults_of
 from raykeeper.kube import pod_ends

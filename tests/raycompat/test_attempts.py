@@ -1,6 +1,6 @@
 """What a driver's core log and the job events say, in Ray 2.61's words."""
 
-from raykeeper.raycompat.logs.attempts import attempts_in
+from raykeeper.raycompat.logs.failures import attempts_in
 from raykeeper.raycompat.state.events import rows_in
 
 TASK, CALL, NODE = "c8ef45ccd0112571" + "f" * 24 + "01000000", "84a35b042e7c1f96" + "e5" * 16, "1e" * 28

@@ -12,8 +12,7 @@ from raykeeper.diagnose.why import why_text
 from raykeeper.raycompat.logs import failures
 from raykeeper.raycompat.logs.json_logs import plain_text
 from raykeeper.raycompat.logs.labels import describe_log, link_drivers, nodes_in
-from raykeeper.raycompat.logs.line_stamps import stamp_of
-from raykeeper.raycompat.logs.log_times import last_stamp
+from raykeeper.raycompat.logs.line_stamps import last_stamp, stamp_of
 from raykeeper.raycompat.process.daemons import describe_raylet
 from raykeeper.raycompat.process.start_errors import start_error
 

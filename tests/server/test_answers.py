@@ -12,8 +12,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
-from raykeeper.raycompat.api.front_end import find_front_end, offer_dead_nodes
-from raykeeper.raycompat.api.front_end_rows import status_for_front_end
+from raykeeper.raycompat.api.front_end import find_front_end, offer_dead_nodes, status_for_front_end
 from raykeeper.raycompat.api.log_api import LogFramer, list_files
 from raykeeper.raycompat.api.state_summaries import summarise_lineage
 from raykeeper.server.access import AccessPolicy

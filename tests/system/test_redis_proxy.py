@@ -16,8 +16,7 @@ from raykeeper.failover.election.peer_monitor import BEAT
 from raykeeper.failover.peers import Peering
 from raykeeper.failover.proxy import large_values
 from raykeeper.failover.proxy.large_values import CHUNK, LARGE
-from raykeeper.failover.proxy.redis_proxy import RedisProxy
-from raykeeper.failover.proxy.replicas import ReplicaQuorum
+from raykeeper.failover.proxy.redis_proxy import RedisProxy, ReplicaQuorum
 from raykeeper.failover.proxy.tcp_relay import connect, receive, send
 from raykeeper.failover.redis import configs
 from raykeeper.failover.redis.resp import encode

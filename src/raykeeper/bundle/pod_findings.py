@@ -13,7 +13,7 @@ from raykeeper.bundle.restore import inside
 from raykeeper.bundle.sources.pod_text import containers_of
 from raykeeper.collect.pods.pod_records import records_of
 from raykeeper.diagnose.ends.pod_ends import explain_pod
-from raykeeper.diagnose.evidence.pod_matching import match_pods
+from raykeeper.diagnose.evidence.pods import match_pods
 from raykeeper.diagnose.model import Finding
 from raykeeper.diagnose.rules import CAUSES
 from raykeeper.diagnose.why import why_text

@@ -22,7 +22,7 @@ from raykeeper.archive.stores.protocol import Store
 from raykeeper.archive.writer import ArchiveWriter
 from raykeeper.bundle.model import LABEL, RAY, DirectoryLabel, load
 from raykeeper.bundle.sources.picker import LATEST_TIME
-from raykeeper.collect.sites import copy_site
+from raykeeper.collect.logs.resume import copy_site
 from raykeeper.errors import RaykeeperError
 from raykeeper.importer.log_directory import ImportResult
 

@@ -18,8 +18,8 @@ from raykeeper.cleanup import places
 from raykeeper.cleanup.places import PinnedPath
 from raykeeper.host.files import open_regular
 from raykeeper.host.owner import OWNER_FILE
+from raykeeper.raycompat import session_scratch
 from raykeeper.raycompat import session_scratch as ray
-from raykeeper.raycompat import tune_staging
 from raykeeper.raycompat.logs.layout import LOGS, SESSION_NAME, logical_name, parse_log_name
 from raykeeper.raycompat.process.recognition import RAYLET_PROGRAM
 
@@ -264,7 +264,7 @@ class TuneCopies:
 
     def has_copy(self, path: str) -> bool:
         """Whether the storage path has all of that file. A resumed trial may have added more."""
-        staged = tune_staging.staged(path)
+        staged = session_scratch.staged(path)
         with contextlib.suppress(OSError):
             if staged and (storage := self._storage_of(staged.folder)):
                 copy = Path(os.path.realpath(Path(storage, staged.copy)))
@@ -277,9 +277,9 @@ class TuneCopies:
     def _storage_of(self, folder: str) -> str | None:
         if folder not in self._storage:
             self._storage[folder] = None
-            for name in filter(tune_staging.is_snapshot, os.listdir(self._session.path / folder)):
+            for name in filter(session_scratch.is_snapshot, os.listdir(self._session.path / folder)):
                 with _open(self._session.path / folder / name) as snapshot:
-                    self._storage[folder] = self._storage[folder] or tune_staging.storage_path_in(
+                    self._storage[folder] = self._storage[folder] or session_scratch.storage_path_in(
                         snapshot.read(_BLOCK)
                     )
         return self._storage[folder]

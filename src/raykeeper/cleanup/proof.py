@@ -13,9 +13,8 @@ from raykeeper.archive.reader import ArchiveReader
 from raykeeper.archive.records import FILE_CHANNEL, escape_path
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.collect.logs.inotify import InotifyWatcher
-from raykeeper.collect.logs.resume import read_directory
+from raykeeper.collect.logs.resume import live_site, node_ids_in, read_directory
 from raykeeper.collect.logs.tree import DescriptorBudget, LogTree, TrackedFile
-from raykeeper.collect.sites import live_site, node_ids_in
 from raykeeper.collect.state.export_events import UNREADABLE, records_name, stored_export_offsets, whole_lines
 from raykeeper.errors import DamageError
 from raykeeper.importer.log_directory import imported_sites

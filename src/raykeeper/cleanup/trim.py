@@ -17,8 +17,7 @@ from raykeeper.archive.stores.protocol import Store
 from raykeeper.cleanup import inventory, places
 from raykeeper.cleanup.inventory import DirectoryInventory, FileKind
 from raykeeper.cleanup.leftovers import in_use
-from raykeeper.cleanup.leftovers.model import HostSurvey, RayDirectory, Usage
-from raykeeper.cleanup.leftovers.observations import SupervisedNode
+from raykeeper.cleanup.leftovers.model import HostSurvey, RayDirectory, SupervisedNode, Usage
 from raykeeper.cleanup.leftovers.survey import survey
 from raykeeper.cleanup.places import PinnedPath
 from raykeeper.cleanup.proof import find_refusal, find_shortfall

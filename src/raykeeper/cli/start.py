@@ -113,8 +113,7 @@ def command(
         plan = dataclasses.replace(plan, gateway=plan.role == "head" and not no_gateway)
         slot = claim_slot(plan)
     else:
-        from raykeeper.failover.addresses import peer_names
-        from raykeeper.failover.plan import PeerOptions, plan_when_resolved
+        from raykeeper.failover.plan import PeerOptions, peer_names, plan_when_resolved
 
         if no_gateway:
             raise UsageError("With --peers, the gateway keeps jobs off the head. Leave --no-gateway out.")

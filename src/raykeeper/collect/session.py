@@ -16,8 +16,7 @@ from raykeeper.collect.witness import ExitWitness
 from raykeeper.host.files import has_writer
 from raykeeper.host.filesystems import is_networked
 from raykeeper.raycompat.logs.layout import DASHBOARD_LOG, GCS_LOG
-from raykeeper.raycompat.process.raylet_liveness import may_still_run
-from raykeeper.raycompat.process.running import RunningDaemon, versions_of
+from raykeeper.raycompat.process.running import RunningDaemon, may_still_run, versions_of
 
 if TYPE_CHECKING:
     from raykeeper.collect.pods.pod_watch import PodWatch

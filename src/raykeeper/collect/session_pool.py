@@ -22,11 +22,11 @@ from raykeeper.collect.discovery import (
 )
 from raykeeper.collect.logs.inotify import InotifyWatcher
 from raykeeper.collect.logs.recorder import DirectoryRecorder
+from raykeeper.collect.logs.resume import live_site
 from raykeeper.collect.logs.tree import DescriptorBudget, LogTree
 from raykeeper.collect.run_names import run_name_of, take_mark
 from raykeeper.collect.session import FollowedSession
 from raykeeper.collect.settings import CollectorSettings
-from raykeeper.collect.sites import live_site
 from raykeeper.collect.store_calls import StoreCalls
 from raykeeper.host.identity import host_facts
 from raykeeper.raycompat.logs.layout import QUIET_MEANS_ENDED

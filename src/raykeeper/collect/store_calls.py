@@ -1,4 +1,7 @@
-"""Store calls, made off the collector's loop and repeated until they succeed."""
+"""Store calls: when each is due, and making it off the collector's loop until it succeeds.
+
+Jitter keeps collectors that started together from staying together.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,8 @@ _GIVING_WAY = 16
 _RETRYING = "Ray is not affected. Retrying; its logs wait on this machine."
 _REFUSED = "This will not pass until someone corrects it. Ray is not affected; its logs wait on this machine."
 _PAUSED = "Recording is paused until there is room. Ray's logs wait on this machine."
+
+_SHORTEST_SHARE = 0.8
 
 
 class StoreCalls:
@@ -132,3 +137,21 @@ class StoreCall:
             self._store_calls.spawn(attempt)
         except RuntimeError as error:  # The host is out of threads.
             self._error, self._ended = error, True
+
+
+class JitteredTimer:
+    """A timer that never waits longer than its period. It is due at once if the clock is set back."""
+
+    def __init__(self, chance: random.Random, now: float) -> None:
+        self._chance = chance
+        self._since, self._share = now, 0.0
+
+    def is_due(self, now: float, period: float) -> bool:
+        return not 0 <= now - self._since < self._share * period
+
+    def restart(self, now: float) -> None:
+        self._since, self._share = now, self._chance.uniform(_SHORTEST_SHARE, 1)
+
+    def scatter(self, now: float) -> None:
+        """Be due at any time in the period. This is for moments that a whole cluster shares."""
+        self._since, self._share = now, self._chance.random()

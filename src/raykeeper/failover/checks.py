@@ -11,11 +11,10 @@ import msgspec
 from raykeeper.doctor.check import Check, failure, passed, unknown, warning
 from raykeeper.doctor.runner import CheckGroup
 from raykeeper.errors import RaykeeperError
-from raykeeper.failover.addresses import peer_names
 from raykeeper.failover.election.decisions import listed
 from raykeeper.failover.election.peer_state import PeersView
 from raykeeper.failover.peers import Peering
-from raykeeper.failover.plan import PeerOptions, find_server, make_peering
+from raykeeper.failover.plan import PeerOptions, find_server, make_peering, peer_names
 from raykeeper.failover.proxy import tunnel
 from raykeeper.failover.proxy.tunnel import PeerSetup
 from raykeeper.raycompat.process.install import find_ray

@@ -13,14 +13,25 @@ import mmap
 import os
 import signal
 import struct
+import sys
 import threading
 import time
 import weakref
 from pathlib import Path
 from typing import NamedTuple
 
-from raykeeper.host.native_calls import MACHINE, address_of, call_in_turn, libc
 from raykeeper.host.processes import Process, is_running, observe, parse_stat
+
+libc = ctypes.CDLL(None)
+# Empty under a 32-bit Python, whose calls are not those of its kernel's machine.
+MACHINE = os.uname().machine if sys.maxsize > 1 << 32 else ""
+
+_CONTEXT_SIZE, _STACK_SIZE = 8 << 10, 56 << 10
+_SLOT = _CONTEXT_SIZE + _STACK_SIZE
+# There, glibc's `makecontext` passes whole 64-bit arguments, and `ucontext_t` begins as below.
+_CAN_CHAIN = MACHINE in ("x86_64", "aarch64") and hasattr(libc, "gnu_get_libc_version")
+
+Call = tuple[str, tuple[int, ...]]  # A function's name, and its arguments as numbers or addresses.
 
 _PIDFD_OPEN = 434
 _FUTEX, _SCHED_SETATTR = {"x86_64": (202, 314), "aarch64": (98, 274)}.get(MACHINE, (0, 0))
@@ -36,6 +47,45 @@ _THREAD_PATIENCE = 0.25
 # Seconds between tries when the kernel refuses to wait. Some kernels do during an exec, and some always.
 _FIRST_RETRY, _LAST_RETRY = 0.001, 4
 _Timespec = ctypes.c_long * 2
+
+
+class _Context(ctypes.Structure):
+    _fields_ = (
+        ("flags", ctypes.c_ulong),
+        ("link", ctypes.c_void_p),
+        ("stack", ctypes.c_void_p),
+        ("stack_flags", ctypes.c_int),
+        ("stack_size", ctypes.c_size_t),
+    )
+
+
+def address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def call_in_turn(*calls: Call) -> None:
+    """Their results are lost, so each must leave what it finds in memory. Block signals first.
+
+    After a call that has slept, Python waits 5 ms or more for its lock if another thread is busy.
+    So each call gets a context of its own, whose successor the C library starts by itself.
+    """
+    functions = [(getattr(libc, name), [*map(ctypes.c_long, arguments)]) for name, arguments in calls]
+    with mmap.mmap(-1, _SLOT * (len(calls) + 1), mmap.MAP_PRIVATE) as memory:
+        slots = [ctypes.c_void_p(address_of(memory) + _SLOT * index) for index in range(len(calls) + 1)]
+        if not _CAN_CHAIN or any(map(libc.getcontext, slots[:-1])):
+            for function, arguments in functions:
+                function(*arguments)
+            return
+        for index, (function, arguments) in enumerate(functions):
+            start = address_of(memory) + _SLOT * index
+            context = _Context.from_address(start)
+            context.link, context.stack, context.stack_size = (
+                start + _SLOT,
+                start + _CONTEXT_SIZE,
+                _STACK_SIZE,
+            )
+            libc.makecontext(slots[index], function, len(arguments), *arguments)
+        libc.swapcontext(slots[-1], slots[0])  # The last slot is where we resume.
 
 
 class ObservedExit(NamedTuple):

@@ -34,13 +34,12 @@ from raykeeper.collect.logs.follower import FileFollower, stream_gap
 from raykeeper.collect.logs.inotify import InotifyWatcher
 from raykeeper.collect.logs.missed_files import is_start_in_doubt
 from raykeeper.collect.logs.node_list import NodeList
-from raykeeper.collect.logs.resume import file_fingerprint, resume_point
+from raykeeper.collect.logs.resume import copy_site, file_fingerprint, live_site, node_ids_in, resume_point
 from raykeeper.collect.logs.segment_planner import REMOVED_UNWATCHED, ROTATED_AWAY
 from raykeeper.collect.logs.tree import DescriptorBudget, LogTree, TrackedFile
 from raykeeper.collect.logs.unsent_gaps import noted_losses
 from raykeeper.collect.record_buffer import MemoryStream
 from raykeeper.collect.run_names import run_name_of
-from raykeeper.collect.sites import copy_site, live_site, node_ids_in
 from raykeeper.collect.state.export_events import ExportFileRecorder, stored_export_offsets
 from raykeeper.errors import DamageError, RaykeeperError, StoreError, StoreFullError
 from raykeeper.importer.history_events import HistoryEventReader
@@ -52,7 +51,7 @@ from raykeeper.raycompat.logs.layout import (
     is_session_name,
     logical_name,
 )
-from raykeeper.raycompat.logs.log_times import LOG_WITH_A_UNIX_TIME, last_stamp, utc_offset
+from raykeeper.raycompat.logs.line_stamps import LOG_WITH_A_UNIX_TIME, last_stamp, utc_offset
 from raykeeper.raycompat.logs.stderr_logging import NO_LOG_FILES, UNLOGGED, has_run_a_raylet, lacks_raylet_log
 from raykeeper.records.state import STATE_CHANNEL
 from raykeeper.version import VERSION

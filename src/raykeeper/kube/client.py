@@ -15,9 +15,8 @@ from urllib.parse import urlencode
 import msgspec
 
 from raykeeper.errors import UsageError
-from raykeeper.kube.calls import ApiCall
+from raykeeper.kube.calls import ApiCall, PodExecution
 from raykeeper.kube.credentials import KubeCredentials, load_credentials
-from raykeeper.kube.pod_exec import PodExecution
 from raykeeper.kube.resources import PODS, KubeError, KubeResource, Object
 
 __all__ = ["KubeClient", "KubeError", "Object", "connect"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from raykeeper.cleanup.leftovers.observations import SupervisedNode
+from raykeeper.cleanup.leftovers.model import SupervisedNode
 from raykeeper.errors import RaykeeperError, UsageError
 from raykeeper.node.process_tree import NodeProcesses
 from raykeeper.node.slots import Slot, runtime_path

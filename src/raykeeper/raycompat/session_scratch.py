@@ -2,6 +2,7 @@
 
 Anything that is not listed here may be the user's. Train and Tune run a trial in `artifacts/`, and a job
 runs in its unpacked `working_dir`, so a relative path in the user's code leads into the session dir.
+Tune writes its files there first, and copies them to its storage path as it goes.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import re
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import NamedTuple
 
 from raykeeper.raycompat.logs.layout import SPILLED_PREFIX
 
@@ -44,6 +46,13 @@ _SMALLEST_ZONE_STEP = 900
 _ROUNDING = 0.02
 _NODE = re.compile(r"(?:Setting node ID.{0,20}?|Raylet of id, )([0-9a-f]{56})")
 _FALLBACK = re.compile(r"Starting object store with directory .*, fallback (/.*), and huge page")
+
+_STAGED = re.compile(
+    r"(?P<folder>artifacts/[\d_-]{19}/(?P<experiment>.+)/driver_artifacts)/(?P<name>.+)", re.DOTALL
+)
+_SNAPSHOT = re.compile(r"experiment_state-[\d_-]{19}\.json")
+# A snapshot holds a pickle, in hex. This finds one string in it, so that nothing has to be unpickled.
+_STORAGE_PATH = re.compile(b"storage_fs_path".hex().encode() + rb"94(?:8c([0-9a-f]{2})|58([0-9a-f]{8}))")
 
 
 def is_scratch(path: str) -> bool:
@@ -104,3 +113,30 @@ def _parse_time(text: str) -> datetime:
 
 def _as_utc(time: datetime) -> float:
     return time.replace(tzinfo=timezone.utc).timestamp()
+
+
+class StagedTuneFile(NamedTuple):
+    """Where a file that Tune staged belongs, and where Tune copies it."""
+
+    folder: str  # Of its experiment, relative to the session dir. It holds the snapshots.
+    copy: str  # Relative to the experiment's storage path.
+
+
+def staged(path: str) -> StagedTuneFile | None:
+    """`path` is relative to a session dir."""
+    match = _STAGED.fullmatch(path)
+    return StagedTuneFile(match["folder"], f"{match['experiment']}/{match['name']}") if match else None
+
+
+def is_snapshot(name: str) -> bool:
+    return _SNAPSHOT.fullmatch(name) is not None
+
+
+def storage_path_in(snapshot: bytes) -> str | None:
+    """From the start of a snapshot. None if it names none, or names a bucket."""
+    if match := _STORAGE_PATH.search(snapshot):
+        length = int.from_bytes(bytes.fromhex((match[1] or match[2]).decode()), "little")
+        digits = snapshot[match.end() : match.end() + 2 * length]
+        if re.fullmatch(rb"2f(?:(?!00)[0-9a-f]{2})*", digits):
+            return bytes.fromhex(digits.decode()).decode(errors="replace")
+    return None

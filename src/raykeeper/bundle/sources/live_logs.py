@@ -19,8 +19,8 @@ from raykeeper.bundle.log_directory import BundledDirectory
 from raykeeper.bundle.sources.picker import HEAD, LATEST_TIME
 from raykeeper.bundle.task_pool import NO_ROOM
 from raykeeper.collect.logs.node_list import NodeList
+from raykeeper.collect.logs.resume import copy_site
 from raykeeper.collect.record_buffer import json_line
-from raykeeper.collect.sites import copy_site
 from raykeeper.raycompat.logs.labels import describe_log
 from raykeeper.raycompat.logs.layout import logical_name
 from raykeeper.raycompat.state.export_files import ExportFileParser, exported_kind

@@ -9,18 +9,16 @@ from pathlib import Path
 
 from raykeeper.cleanup.leftovers.model import (
     AddressFile,
+    HostObservations,
     HostSurvey,
     LiveCluster,
-    OrphanProcess,
-    RayDirectory,
-    Usage,
-)
-from raykeeper.cleanup.leftovers.observations import (
-    HostObservations,
     ObservedAddress,
     ObservedPrivateDir,
     ObservedSession,
+    OrphanProcess,
+    RayDirectory,
     SessionProcess,
+    Usage,
 )
 from raykeeper.host.owner import OwnerState
 from raykeeper.host.processes import Process

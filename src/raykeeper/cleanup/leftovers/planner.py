@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import os
+import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
 
 from raykeeper.cleanup import inventory
 from raykeeper.cleanup.inventory import FileKind, KeptFile
-from raykeeper.cleanup.leftovers.addresses import spellings_of, split_address
 from raykeeper.cleanup.leftovers.archiver import SessionArchiver
 from raykeeper.cleanup.leftovers.model import HostSurvey, LiveCluster, RayDirectory
 from raykeeper.cleanup.leftovers.plan import CleanAction, CleanRequest, CleanStep, decide, jobs_to_ask_about
-from raykeeper.cleanup.leftovers.slurm import is_job_running
+from raykeeper.cleanup.leftovers.survey import spellings_of, split_address
 from raykeeper.errors import RaykeeperError, UsageError, error_text
 from raykeeper.host.escapes import one_line
 from raykeeper.raycompat.logs.layout import LOGS
+
+_SQUEUE_PATIENCE = 10
+# A job that is pending again was requeued, so what it left is from a life that has ended.
+_OVER = frozenset(
+    {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"}
+    | {"PENDING", "PREEMPTED", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT", "TIMEOUT"}
+)
 
 
 def make_request(address: str | None, stop_all: bool, slurm_job: str | None) -> CleanRequest:
@@ -93,3 +100,32 @@ def _examine(step: CleanStep, directory: RayDirectory, archiver: SessionArchiver
     scratch = " Ray's scratch goes unarchived." if has_scratch else ""
     scratch += "".join(f" So do the spilled objects in {found.place.path}." for found in spilled)
     return CleanStep(CleanAction.REMOVE, directory, step.reason + logs + scratch, tuple(left))
+
+
+def is_job_running(job: str) -> bool | None:
+    """None if Slurm could not be asked."""
+    if not (job.isascii() and job.isdigit()):
+        return None
+    try:
+        asked = subprocess.run(
+            ["squeue", "--noheader", "--all", "--states=all", f"--jobs={job}", "--format=%T"],
+            # A user's own defaults for squeue could hide the job.
+            env={name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SQUEUE_PATIENCE,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return read_squeue(asked.returncode, asked.stdout, asked.stderr)
+
+
+def read_squeue(status: int, output: str, errors: str) -> bool | None:
+    if status != 0:
+        # Slurm forgets a job some minutes after its end.
+        return False if "Invalid job id specified" in errors else None
+    states = set(output.split())
+    # With nothing listed, the job exists and is hidden from this user.
+    return not states <= _OVER if states else None

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from raykeeper.cleanup.leftovers.observations import SessionProcess, StartingProcess, SupervisedNode
+from raykeeper.cleanup.leftovers.model import SessionProcess, StartingProcess, SupervisedNode
 from raykeeper.host.anchor import is_anchor
 from raykeeper.host.cgroups import cgroups_of
 from raykeeper.host.processes import Process, all_processes, arguments_of, observe, start_time

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,11 +13,11 @@ from pathlib import Path
 
 from raykeeper.cleanup import places
 from raykeeper.cleanup.leftovers import in_use
-from raykeeper.cleanup.leftovers.addresses import ask_each
 from raykeeper.cleanup.leftovers.decisions import judge
-from raykeeper.cleanup.leftovers.model import HostSurvey
-from raykeeper.cleanup.leftovers.observations import (
+from raykeeper.cleanup.leftovers.model import (
+    AddressAnswer,
     HostObservations,
+    HostSurvey,
     ObservedAddress,
     ObservedPrivateDir,
     ObservedSession,
@@ -26,6 +27,7 @@ from raykeeper.cleanup.leftovers.process_scan import ProcessScan
 from raykeeper.host.files import NotRegularError, open_regular
 from raykeeper.host.owner import PRIVATE_PREFIX, OwnerState, fate_of, read_owner
 from raykeeper.host.processes import is_running
+from raykeeper.host.tcp_probe import Deadline, probe_all
 from raykeeper.raycompat.logs.layout import SESSION_NAME
 from raykeeper.raycompat.process.lifecycle import ADDRESS_FILE, temp_dir_in
 
@@ -184,3 +186,28 @@ def _is_private_name(name: str) -> bool:
 
 def _is_directory(name: str, parent: int) -> bool:
     return stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode)
+
+
+def split_address(address: str) -> tuple[str, int] | None:
+    host, _, port = address.rpartition(":")
+    is_port = port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 65536
+    return (host.strip("[]"), int(port)) if is_port and host.isprintable() and host.strip("[]") else None
+
+
+def ask_each(addresses: Iterable[str], patience: float) -> dict[str, AddressAnswer]:
+    targets = {address: split_address(address) for address in addresses}
+    answers = probe_all(filter(None, targets.values()), Deadline.after(patience))
+    return {address: answers[target] if target else "malformed" for address, target in targets.items()}
+
+
+def spellings_of(address: str) -> frozenset[str]:
+    """Ray names a cluster by an IP address. A user may give a host name, or localhost for this host."""
+    import psutil
+
+    host, port = split_address(address) or ("", 0)
+    hosts = {host}
+    with contextlib.suppress(OSError, UnicodeError):
+        hosts |= {str(found[4][0]) for found in socket.getaddrinfo(host, port)}
+    if any(one.startswith("127.") or one == "::1" for one in hosts):
+        hosts |= {own.address for each in psutil.net_if_addrs().values() for own in each}
+    return frozenset(f"[{one}]:{port}" if ":" in one else f"{one}:{port}" for one in hosts)

@@ -9,8 +9,7 @@ from raykeeper.archive.records import SiteSummary
 from raykeeper.archive.segment_merge import FAN_IN
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.archive.writer import ArchiveWriter
-from raykeeper.collect.store_calls import StoreCall, StoreCalls
-from raykeeper.collect.timer import JitteredTimer
+from raykeeper.collect.store_calls import JitteredTimer, StoreCall, StoreCalls
 from raykeeper.host.memory_pressure import return_free_memory
 
 PRUNE_CHECK = 180.0

@@ -21,14 +21,12 @@ from raykeeper.archive.stores.protocol import Store
 from raykeeper.archive.writer import ArchiveWriter
 from raykeeper.collect.logs.housekeeping import RecorderHousekeeping
 from raykeeper.collect.logs.node_list import NodeList
-from raykeeper.collect.logs.resume import ResumeState, read_resume_state
+from raykeeper.collect.logs.resume import ResumeState, node_ids_in, read_resume_state
 from raykeeper.collect.logs.segment_planner import SegmentPlanner
 from raykeeper.collect.logs.tree import LogTree
 from raykeeper.collect.logs.unsent_gaps import UnsentGapsFile, bounded, noted_losses
 from raykeeper.collect.record_buffer import RecordBuffer
-from raykeeper.collect.sites import node_ids_in
-from raykeeper.collect.store_calls import StoreCall, StoreCalls
-from raykeeper.collect.timer import JitteredTimer
+from raykeeper.collect.store_calls import JitteredTimer, StoreCall, StoreCalls
 
 _LONGEST_FIRST_WAIT = 4.0
 _STALLED, _LONG_STALLED = 2.0, 10.0  # Seconds in which the store has not taken a segment.

@@ -1,9 +1,10 @@
-"""Reads what the archive already has of a log directory, so that recording resumes from there."""
+"""Finds a log directory's past in the archive: its name there, and where recording resumes."""
 
 from __future__ import annotations
 
+import hashlib
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -15,8 +16,13 @@ from raykeeper.archive.reader import ArchiveReader
 from raykeeper.archive.records import FILE_CHANNEL, STOPPED, GapRecord, StreamRecord, fingerprint
 from raykeeper.archive.stores.location import ensure_archive
 from raykeeper.archive.stores.protocol import Store
-from raykeeper.collect.sites import relatives
+from raykeeper.collect.logs.tree import LogTree
 from raykeeper.collect.state.export_events import stored_export_offsets
+from raykeeper.raycompat.logs.labels import describe_log
+from raykeeper.raycompat.logs.layout import logical_name, parse_log_name
+
+_INODE_PART, _HOST_PART = 10, 6
+_MOST_RELATIVES = 16
 
 
 @dataclass(frozen=True)
@@ -99,3 +105,34 @@ def find_stream(
         if descriptor is not None and file_fingerprint(descriptor, stream.size) == stream.fingerprint:
             return stream
     return current[0] if current else None
+
+
+def live_site(tree: LogTree, host: str) -> str:
+    """Machines made from one image can agree on an inode, so the host is part of the name."""
+    return _digest(tree.inode)[:_INODE_PART] + _digest(host)[:_HOST_PART]
+
+
+def copy_site(*content: str) -> str:
+    return _digest("\0".join(content))[: _INODE_PART + _HOST_PART]
+
+
+def relatives(site: str, others: Iterable[str]) -> list[str]:
+    """The sites that may be the same directory, seen from a host of another name."""
+    found = [other for other in others if other != site and other[:_INODE_PART] == site[:_INODE_PART]]
+    return found[:_MOST_RELATIVES]
+
+
+def node_ids_in(tree: LogTree) -> list[str]:
+    """The first raylet's node comes first, so that copies of a directory agree."""
+    names = {path: logical_name(path)[0] for path in tree.files}
+    for kinds in (("raylet", "debug-state"), ("core-worker", "core-driver")):
+        paths = [path for path in tree.files if parse_log_name(names[path]).kind in kinds]
+        paths.sort(key=lambda path: (not path.startswith("raylet"), len(path), path))
+        found = (describe_log(names[path], tree.head_of(tree.files[path]))[0].get("node") for path in paths)
+        if nodes := [node for node in dict.fromkeys(found) if node]:
+            return nodes
+    return []
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()

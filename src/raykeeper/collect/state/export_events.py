@@ -18,7 +18,7 @@ from raykeeper.collect.record_buffer import MemoryStream, json_line
 from raykeeper.collect.state.digest import StateDigest
 from raykeeper.host.files import inode_identity
 from raykeeper.raycompat.logs.layout import GCS_LOG, logical_name, parse_log_name
-from raykeeper.raycompat.logs.log_times import LOG_WITH_A_UNIX_TIME, current_utc_offset
+from raykeeper.raycompat.logs.line_stamps import LOG_WITH_A_UNIX_TIME, current_utc_offset
 from raykeeper.raycompat.state.events import is_event_log, parse_events
 from raykeeper.raycompat.state.export_files import (
     EXPORTS_DIR,

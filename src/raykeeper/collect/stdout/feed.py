@@ -7,13 +7,13 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from json.encoder import encode_basestring_ascii
 from pathlib import Path
 
 from raykeeper.collect.logs.follower import FileFollower
 from raykeeper.collect.logs.recorder import DirectoryRecorder
 from raykeeper.collect.stdout.cursors import FeedCursor, FeedSession
-from raykeeper.collect.stdout.json_lines import BLOCK, LONGEST_LINE, as_json_lines
 from raykeeper.collect.stdout.nonblocking_writer import NonblockingWriter
 from raykeeper.host.escapes import TerminalFilter
 from raykeeper.raycompat.logs.layout import logical_name
@@ -28,6 +28,10 @@ _COMPLAINT_SPACING = 60.0
 _PATIENCE = 3.0
 _STDERR = 2
 _ARCHIVE_PATIENCE = 10.0
+
+LONGEST_LINE = 64 << 10
+BLOCK = 2 * LONGEST_LINE
+_MOST_LINES = 2000  # Labels make an empty line hundreds of times as long.
 
 
 class LogFeed:
@@ -272,3 +276,40 @@ class StderrFeed(LogFeed):
 
     def _notice_of_loss(self, size: int) -> bytes:
         return b""  # Our message about it goes to the same reader.
+
+
+def as_json_lines(
+    labels: Mapping[str, str | None], offset: int, data: bytes, *, finish: bool
+) -> tuple[bytes, int]:
+    """Give the records of the first lines, and how many bytes they used.
+
+    A last line without its end is left for later, unless it is too long or `finish` is set.
+    """
+    start = json.dumps(labels, separators=(",", ":"))[:-1]
+    records, used = [], 0
+
+    def add(text: bytes, more: str = "") -> None:
+        # ASCII alone, so that no log can drive a terminal.
+        message = encode_basestring_ascii(text.decode(errors="backslashreplace"))
+        records.append(f'{start},"offset":{offset + used},"message":{message}{more}}}\n')
+
+    *lines, rest = data.split(b"\n", _MOST_LINES)
+    for line in lines:
+        if len(line) > LONGEST_LINE:
+            rest = line
+            break
+        add(line)
+        used += len(line) + 1
+    if len(records) < _MOST_LINES and rest and (finish or len(rest) > LONGEST_LINE):
+        part = _first_part(rest)
+        add(part, ',"partial":true')
+        used += len(part)
+    return "".join(records).encode(), used
+
+
+def _first_part(line: bytes) -> bytes:
+    """It is cut between characters."""
+    if len(line) <= LONGEST_LINE:
+        return line
+    starts = (cut for cut in range(LONGEST_LINE, LONGEST_LINE - 4, -1) if line[cut] & 0xC0 != 0x80)
+    return line[: next(starts, LONGEST_LINE)]

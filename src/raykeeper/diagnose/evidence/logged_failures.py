@@ -13,7 +13,7 @@ from raykeeper.diagnose.text.passage import Passage
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
 from raykeeper.raycompat.logs import failures
-from raykeeper.raycompat.logs.attempts import (
+from raykeeper.raycompat.logs.failures import (
     ATTEMPT_LINE,
     ENVIRONMENT_LINE,
     NO_ENVIRONMENT,

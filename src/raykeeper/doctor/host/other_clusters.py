@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raykeeper.archive.stores.permissions import user_name
-from raykeeper.cleanup.leftovers.addresses import spellings_of
-from raykeeper.cleanup.leftovers.model import AddressFile, HostSurvey, Usage
-from raykeeper.cleanup.leftovers.observations import SupervisedNode
-from raykeeper.cleanup.leftovers.survey import survey
+from raykeeper.cleanup.leftovers.model import AddressFile, HostSurvey, SupervisedNode, Usage
+from raykeeper.cleanup.leftovers.survey import spellings_of, survey
 from raykeeper.doctor.check import Check, failure, passed, unknown, warning
 from raykeeper.host.tcp_probe import Deadline
 from raykeeper.raycompat.api.addresses import Endpoint

@@ -27,8 +27,7 @@ from raykeeper.failover.election.lease import PrimaryLease
 from raykeeper.failover.election.peer_monitor import CLUSTER_ID, LONGEST_ROUND, PeerMonitor, redis_of
 from raykeeper.failover.peers import FIXED_HOST, Peering, load_peering
 from raykeeper.failover.proxy import tunnel
-from raykeeper.failover.proxy.redis_proxy import RedisProxy
-from raykeeper.failover.proxy.replicas import ReplicaQuorum
+from raykeeper.failover.proxy.redis_proxy import RedisProxy, ReplicaQuorum
 from raykeeper.failover.proxy.tcp_relay import TcpRelay, connect, peek, receive, send
 from raykeeper.failover.redis.configs import GCS
 from raykeeper.host.files import raise_open_file_limit

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 
 import redis
 
@@ -15,7 +16,7 @@ from raykeeper.failover.election.peer_monitor import BEAT, HANDOVER, PeerMonitor
 from raykeeper.failover.election.peer_state import PeersView
 from raykeeper.failover.peers import load_peering
 from raykeeper.failover.plan import PeerPlan
-from raykeeper.failover.redis import configs, state_dir
+from raykeeper.failover.redis import configs
 from raykeeper.failover.redis.daemons import FORWARDER, REDIS, SENTINEL, RedisDaemons
 from raykeeper.host.files import write_atomically
 from raykeeper.host.python_call import python_call
@@ -29,6 +30,8 @@ _BEAT_EVERY, _TRIM_EVERY = 1.0, 5.0
 _NEW_PRIMARYS_LEAD = 100
 _SAY_AFTER = 3.0
 _PING = b"PING\r\n"  # A refusal is an answer too, so this needs no password.
+
+_REWRITE_SLACK = 64 << 20
 
 
 class RedisController:
@@ -89,7 +92,7 @@ class RedisController:
         if not peering.is_peer:
             return
         if daemons.is_due(REDIS):
-            state_dir.remove_drafts(folder)
+            remove_drafts(folder)
             write_atomically(
                 folder / "redis.conf", configs.redis_config(peering, folder).encode(), durable=True
             )
@@ -134,8 +137,8 @@ class RedisController:
         if own is None or (own.follows and not own.is_linked) or now - self._trimmed_at < _TRIM_EVERY:
             return
         self._trimmed_at = now
-        state_dir.remove_snapshot(self._plan.state_dir)
-        if state_dir.is_rewrite_due(fields(self._redis.call("INFO"))):
+        remove_snapshot(self._plan.state_dir)
+        if is_rewrite_due(fields(self._redis.call("INFO"))):
             self._redis.call("BGREWRITEAOF")
 
     def _commands_for(self, step: RedisStep) -> list[tuple[str | int, ...]]:
@@ -169,3 +172,23 @@ class RedisController:
         if reason and reason != self._said:
             self._said = reason
             self._journal.note("peers", reason, aloud=aloud)
+
+
+def is_rewrite_due(info: Mapping[str, str]) -> bool:
+    """From Redis's INFO. Redis itself rewrites its log when that grows, but not when the state shrinks."""
+    if "1" in (info.get("aof_rewrite_in_progress"), info.get("aof_rewrite_scheduled")):
+        return False
+    return int(info.get("aof_current_size", 0)) > 2 * int(info.get("used_memory_dataset", 0)) + _REWRITE_SLACK
+
+
+def remove_snapshot(folder: Path) -> None:
+    """A replica keeps the copy that it was sent, and never reads it again: it starts from its log."""
+    with contextlib.suppress(OSError):
+        (folder / "dump.rdb").unlink()
+
+
+def remove_drafts(folder: Path) -> None:
+    """A Redis that is killed during a copy or a rewrite leaves one. Call this only while none runs."""
+    for path in (*folder.glob("temp-*.rdb"), *folder.glob("temp-rewriteaof-*.aof")):
+        with contextlib.suppress(OSError):
+            path.unlink()

@@ -9,10 +9,10 @@ from raykeeper.raycompat.logs.line_stamps import (
     LineStamp,
     leaves_a_traceback_open,
     looks_like_a_continuation,
+    offset_between,
     session_start,
     stamp_of,
 )
-from raykeeper.raycompat.logs.log_times import offset_between
 
 _DAY = 86400
 # A message that a flush cuts in two has its rest in the next one.

@@ -10,7 +10,7 @@ from raykeeper.errors import DamageError
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
 from raykeeper.raycompat.logs.layout import parse_log_name
-from raykeeper.raycompat.logs.log_times import LOG_WITH_A_UNIX_TIME, offset_at_the_end, stated_utc_offset
+from raykeeper.raycompat.logs.line_stamps import LOG_WITH_A_UNIX_TIME, offset_at_the_end, stated_utc_offset
 
 _SAMPLE = 128 << 10
 _MOST_SAMPLED = 8

@@ -19,7 +19,7 @@ from raykeeper.history.record_streams import StreamTail, decode_lines
 from raykeeper.history.state.task_table import TASKS, TaskTable
 from raykeeper.raycompat.logs.departures import TABLE, DriverDepartures
 from raykeeper.raycompat.logs.layout import parse_log_name
-from raykeeper.raycompat.logs.log_times import LOG_WITH_A_UNIX_TIME, current_utc_offset
+from raykeeper.raycompat.logs.line_stamps import LOG_WITH_A_UNIX_TIME, current_utc_offset
 from raykeeper.raycompat.state.events import is_event_log, parse_events, rows_in, submitter_pid
 from raykeeper.raycompat.state.rows_from_logs import actor_class_in, rows_from_log, users_jobs
 from raykeeper.raycompat.state.schemas import Row, id_of, well_typed

@@ -6,14 +6,6 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from raykeeper.kube.inject.autoscaler import with_shared_temp_dir
-from raykeeper.kube.inject.claim import (
-    ARCHIVE_VOLUME,
-    claims_volume,
-    note_kept_group,
-    with_claim,
-    without_claim,
-)
 from raykeeper.kube.inject.fields import mapping, mappings, named, switch, text, with_named
 from raykeeper.kube.inject.ray_container import (
     borrowed,
@@ -24,7 +16,17 @@ from raykeeper.kube.inject.ray_container import (
 )
 from raykeeper.kube.inject.settings import InjectSettings
 from raykeeper.kube.inject.sidecar import ACCOUNT_MOUNT, ARCHIVE_MOUNT, NAME, sidecar
-from raykeeper.kube.inject.volumes import is_shared_with_other_pods, lasting_mount, with_log_volume
+from raykeeper.kube.inject.volumes import (
+    ARCHIVE_VOLUME,
+    claims_volume,
+    is_shared_with_other_pods,
+    lasting_mount,
+    note_kept_group,
+    with_claim,
+    with_log_volume,
+    with_shared_temp_dir,
+    without_claim,
+)
 from raykeeper.kube.inject.yaml_nodes import BareScalar, ManifestError
 from raykeeper.kube.resources import Object
 from raykeeper.kube.temp_dir import DEFAULT_TEMP_DIR

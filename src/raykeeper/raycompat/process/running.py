@@ -1,4 +1,4 @@
-"""Finds the Ray daemons that this user is running, by their command lines. It only looks."""
+"""Which of Ray's daemons run: by their command lines, or by their files where those are hidden."""
 
 from __future__ import annotations
 
@@ -10,8 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raykeeper.host.processes import arguments_of
+from raykeeper.raycompat.logs.layout import parse_log_name
 
 _DAEMONS = ("raylet", "gcs_server")
+
+# A live raylet rewrites debug_state.txt every 10 s.
+_PULSE = 15.0
+_TAIL = 64 << 10
+_SHUTTING_DOWN = re.compile(rb"Raylet graceful shutdown triggered|Raylet received SIGTERM, shutting down")
 
 
 @dataclass(frozen=True)
@@ -65,3 +71,22 @@ def versions_of(daemon: RunningDaemon) -> dict[str, str]:
                 for record in folder.glob("ray-[0-9]*.dist-info"):
                     versions["ray_version"] = record.name.removeprefix("ray-").removesuffix(".dist-info")
     return versions
+
+
+def may_still_run(log_dir: Path, now: float) -> bool:
+    """A raylet has given a sign of life just now, and the last one to write has not said that it ends."""
+    try:
+        if not any(now - path.lstat().st_mtime < _PULSE for path in log_dir.glob("debug_state*.txt")):
+            return False
+        logs = [path for path in log_dir.glob("raylet*.out") if parse_log_name(path.name).kind == "raylet"]
+        if not logs:
+            return False
+        newest = max(logs, key=lambda path: path.lstat().st_mtime)
+        descriptor = os.open(newest, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            tail = os.pread(descriptor, _TAIL, max(0, os.fstat(descriptor).st_size - _TAIL))
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
+    return not _SHUTTING_DOWN.search(tail)

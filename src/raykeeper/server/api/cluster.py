@@ -8,7 +8,7 @@ from aiohttp import web
 
 from raykeeper.errors import RefError
 from raykeeper.history.selection import Selection
-from raykeeper.raycompat.api.front_end_rows import (
+from raykeeper.raycompat.api.front_end import (
     actor_for_front_end,
     camel_case,
     events_by_job,

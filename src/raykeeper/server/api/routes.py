@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 from raykeeper.archive.keys import RunKey
 from raykeeper.errors import RefError, UsageError
 from raykeeper.json_codec import encode
-from raykeeper.raycompat.api.front_end_rows import FIXED_REPLIES
+from raykeeper.raycompat.api.front_end import FIXED_REPLIES
 from raykeeper.raycompat.api.state_api import LISTS, id_asked_for
 from raykeeper.server.api import cluster, jobs, logs, state
 from raykeeper.server.api.run_lookup import RECENT_RUNS, RunFinder

@@ -17,7 +17,7 @@ from raykeeper.archive.keys import check_cluster_name
 from raykeeper.errors import UsageError
 from raykeeper.json_codec import encode
 from raykeeper.node.gateway_process import PROBE_PATH
-from raykeeper.raycompat.api.front_end_rows import FIXED_REPLIES
+from raykeeper.raycompat.api.front_end import FIXED_REPLIES
 from raykeeper.raycompat.api.log_api import EMPTY_JOB_LOG, driver_log_name
 from raykeeper.raycompat.api.state_api import is_empty_listing
 from raykeeper.raycompat.state.schemas import Row, has_ended

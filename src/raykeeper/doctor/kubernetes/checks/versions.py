@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,6 @@ from raykeeper.doctor.kubernetes.facts import (
     Objects,
     PlatformFacts,
 )
-from raykeeper.doctor.kubernetes.image_tags import Version, numbers, read_tag
 from raykeeper.doctor.kubernetes.messages import named, remedy, unseen
 from raykeeper.kube.platforms import DOMINO, NUCLEUS_CONTAINERS, container_named, workspace_container
 from raykeeper.kube.resources import KubeError, Object, labels_of, name_of
@@ -28,6 +28,14 @@ _WORKSPACE = "the workspace"
 _SAME_EVERYWHERE = (
     "Use images with the same Ray and the same Python for the workspace, the head and the workers."
 )
+
+Version = tuple[int, ...]
+
+# Only in Ray's own images, and mirrors of them, is a leading number Ray's version.
+_RAYS_OWN = ("ray", "ray-ml", "ray-llm")
+_LEADING = re.compile(r"v?(\d+\.\d+\.\d+)(?!\d)")
+_RAY = re.compile(r"(?<![a-z])ray[-_]?v?(\d+\.\d+(?:\.\d+)?)")
+_PYTHON = re.compile(r"(?<![a-z])py(?:thon)?[-_]?([23])\.?(\d{1,2})(?:\.(\d+))?(?!\d)")
 
 
 @dataclass(frozen=True)
@@ -192,3 +200,28 @@ def _release(site: PlatformFacts) -> Check:
                     return passed(RELEASE, found)
                 return failure(RELEASE, f"{found} Ray needs {dotted(_LEAST_DOMINO)}.", "Upgrade Domino.")
     return unknown(RELEASE, "Could not check Domino's version: no pod of Nucleus has it in its image tag.")
+
+
+@dataclass(frozen=True)
+class TagVersions:
+    """The versions that an image's tag names."""
+
+    ray: Version | None
+    python: Version | None
+    leading: Version | None
+
+
+def numbers(text: str | None) -> Version | None:
+    match = re.match(r"\d+(\.\d+)*", text or "")
+    return tuple(map(int, match[0].split("."))) if match else None
+
+
+def read_tag(image: str) -> TagVersions:
+    name, _, tag = image.partition("@")[0].rpartition("/")[2].lower().partition(":")
+
+    def version(match: re.Match[str] | None) -> Version | None:
+        return numbers(".".join(filter(None, match.groups()))) if match else None
+
+    leading = version(_LEADING.match(tag))
+    ray = version(_RAY.search(tag)) or (leading if name in _RAYS_OWN else None)
+    return TagVersions(ray, version(_PYTHON.search(tag)), leading)
