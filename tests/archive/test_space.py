@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from raykeeper.archive.stores import quota
+from raykeeper.archive.stores import disk_reserve
 from raykeeper.archive.stores.directory import DirectoryStore
 from raykeeper.archive.stores.disk_reserve import SpaceLimit
 from raykeeper.archive.stores.location import ensure_archive
@@ -32,7 +32,7 @@ def test_the_reserve_suits_the_disk(total, reserve):
     ],
 )
 def test_a_tools_output_is_read(output, limits):
-    found = quota.parse_limits(output)
+    found = disk_reserve.parse_limits(output)
 
     assert (found and [(limit.total, limit.free) for limit in found]) == limits
 
@@ -42,7 +42,7 @@ def test_a_quota_is_left_the_same_reserve_as_a_disk(tmp_path, monkeypatch, kind,
     (tmp_path / tool).write_text("#!/bin/sh\necho 'server:/home  2048  0  4096  0  5  0  0  0'\n")
     (tmp_path / tool).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(quota, "find_mount", lambda path: quota.Mount("/home", kind, "rw"))
+    monkeypatch.setattr(disk_reserve, "find_mount", lambda path: disk_reserve.Mount("/home", kind, "rw"))
     store = DirectoryStore(tmp_path / "archive")
     ensure_archive(store)
 

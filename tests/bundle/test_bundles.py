@@ -12,8 +12,7 @@ import pytest
 from raykeeper.archive.stores.directory import DirectoryStore
 from raykeeper.archive.stores.location import ensure_archive
 from raykeeper.bundle.build import BundleRequest, make_bundle
-from raykeeper.bundle.draft import BundleDraft, DraftClosedError
-from raykeeper.bundle.excerpt import HeadAndTail
+from raykeeper.bundle.draft import BundleDraft, DraftClosedError, HeadAndTail
 from raykeeper.bundle.model import BundleLimits
 from raykeeper.bundle.reader import bundled_sources, why_bundle
 from raykeeper.bundle.restore import restore

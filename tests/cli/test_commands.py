@@ -19,7 +19,7 @@ import pytest
 import raykeeper
 from raykeeper.archive.stores.location import check_writable
 from raykeeper.cli.main import COMMANDS
-from raykeeper.cli.output.progress import ProgressLine
+from raykeeper.cli.output.terminal import ProgressLine
 from raykeeper.host.escapes import TerminalFilter
 from raykeeper.importer.log_directory import import_log_dir
 from tests.doubles.fixtures import RAYKEEPER

@@ -15,7 +15,8 @@ import pytest
 
 from raykeeper.archive.stores.location import ensure_archive
 from raykeeper.errors import RaykeeperError
-from raykeeper.history.merge import LogPart, MergedLogs, sources
+from raykeeper.history import merge as merge_module
+from raykeeper.history.merge import LogPart, MergedLogs
 from raykeeper.history.state.run_state import TaskLog
 from raykeeper.importer.log_directory import import_log_dir
 from raykeeper.importer.unpack import unpack
@@ -179,7 +180,7 @@ def test_neither_a_preamble_nor_a_far_date_holds_an_imported_log_back(store, ses
 @pytest.mark.parametrize("seed", range(4))
 def test_any_bytes_come_back_whole_and_in_their_order(store, session, find, monkeypatch, seed):
     for name, size in (("_WINDOW", 500), ("_PAGE", 70), ("_LONGEST_LINE", 150), ("_SPOOL_IN_MEMORY", 900)):
-        monkeypatch.setattr(sources, name, size)
+        monkeypatch.setattr(merge_module, name, size)
     chance, written = random.Random(seed), {}
     for name in ("a.app", "b.app", "c.app", "d.app"):
         starts = [f"\n{stamp(chance.randrange(99))} ".encode() for _ in range(40)] + [b"\n", b"\r", b""] * 9
@@ -208,7 +209,7 @@ def test_a_tasks_slice_and_its_tail(store, session, find):
 
 
 def test_memory_holds_little_of_each_node(store, tmp_path, find, monkeypatch):
-    monkeypatch.setattr(sources, "_SPOOL_IN_MEMORY", 1)
+    monkeypatch.setattr(merge_module, "_SPOOL_IN_MEMORY", 1)
     for number in range(20):
         session = Session(tmp_path / str(number)).start_node(f"{number:02}" * 28)
         session.append("x.app", "".join(f"{stamp(line)} {'x' * 4000}\n" for line in range(250)))

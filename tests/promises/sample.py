@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 
 import raykeeper
+from raykeeper.archive.catalog import store_tombstone
 from raykeeper.archive.compaction import compact_run
 from raykeeper.archive.keys import RunKey
-from raykeeper.archive.purge import store_tombstone
 from raykeeper.archive.stores.directory import DirectoryStore
 from raykeeper.history.record_streams import recorded_exits
 from raykeeper.records.witness import CHANNEL, EXITS, ProcessExit

@@ -15,17 +15,16 @@ import click
 
 import raykeeper
 from raykeeper.archive.stores.directory import DirectoryStore
-from raykeeper.cli.ls import KINDS
+from raykeeper.cli.ls import COLUMNS, KINDS
 from raykeeper.cli.main import COMMANDS
 from raykeeper.cli.main import raykeeper as group
-from raykeeper.cli.output.state_tables import COLUMNS
 from raykeeper.failover.status import FailoverStatus, PeerStatus
 from raykeeper.node.state_files import ArchiveStatus, NodeStatus, Restart
 from raykeeper.raycompat.state.schemas import SCHEMAS
 from raykeeper.records.state import STATE_CHANNEL, StateRecord
 from raykeeper.server.access import AccessPolicy
-from raykeeper.server.app import create_app
 from raykeeper.server.async_archive import AsyncArchive
+from raykeeper.server.standalone import create_app
 from tests.doubles.fixtures import RAYKEEPER
 from tests.doubles.recording import Clock, SteppedRecorder
 from tests.doubles.sessions import SESSION, Session

@@ -17,9 +17,9 @@ from raykeeper.raycompat.api.log_api import LogFramer, list_files
 from raykeeper.raycompat.api.state_summaries import summarise_lineage
 from raykeeper.server.access import AccessPolicy
 from raykeeper.server.api.run_lookup import RECENT_RUNS
-from raykeeper.server.app import create_app
 from raykeeper.server.async_archive import AsyncArchive
 from raykeeper.server.listener import is_this_machine
+from raykeeper.server.standalone import create_app
 from tests.doubles.sessions import NODE, OTHER_NODE, SESSION, WORKER
 from tests.server.serving import BEARER, add_run, session_name, write_job
 from tests.testbed.waiting import wait_until

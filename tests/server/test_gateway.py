@@ -18,7 +18,7 @@ from raykeeper.raycompat.api.fingerprint import FINGERPRINT, fingerprint
 from raykeeper.server.api.run_lookup import ClusterHistory, RunFinder
 from raykeeper.server.api.served_run import tag_of
 from raykeeper.server.async_archive import AsyncArchive
-from raykeeper.server.gateway.cache import HistoryCache
+from raykeeper.server.gateway.earlier_runs import HistoryCache
 from raykeeper.server.gateway.scope import ArchivedHead, ClusterScope, head_of
 from tests.doubles.sessions import NODE, OTHER_NODE
 from tests.server.live_double import LIVE_NODE, LiveDouble

@@ -1,7 +1,12 @@
-"""The catalog of summaries: which runs an archive holds and which ids are where, with no segment opened."""
+"""The catalog: which runs an archive holds and which ids are where, with no segment opened.
+
+From the moment that a run's tombstone is stored here, the run is gone for everyone.
+"""
 
 from __future__ import annotations
 
+import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -16,6 +21,8 @@ from raykeeper.errors import DamageError, MissingObjectError, PrunedError
 ID_PREFIX = 16
 BEATS_TO_SILENCE = 3
 _MOST_RELISTS = 8
+
+_DELETES_AT_ONCE = 1000
 
 
 class ReceivedSummary(NamedTuple):
@@ -171,3 +178,26 @@ def rebuild(reader: ArchiveReader, site: str) -> list[ReceivedSummary]:
         )
         for life in lives
     ]
+
+
+def store_tombstone(store: Store, run: RunKey, now: float, reason: str) -> None:
+    store.put(run.tombstone, json.dumps({"time": now, "reason": reason}).encode() + b"\n")
+
+
+def purge(store: Store, run: RunKey) -> None:
+    """Delete all of a pruned run but its tombstone. Anyone may repeat this at any time."""
+    for prefix in (run.segments, run.catalog):
+        keys = [entry.key for entry in store.entries(prefix) if entry.key != run.tombstone]
+        for start in range(0, len(keys), _DELETES_AT_ONCE):
+            store.delete(keys[start : start + _DELETES_AT_ONCE])
+    store.sweep(run.segments, math.inf)
+
+
+def standing_and_unpurged(store: Store) -> tuple[dict[RunKey, list[StoreEntry]], list[RunKey]]:
+    """From one listing: the runs that stand, and the pruned ones that still have objects.
+
+    Those are left when a pruning is cut short, or a writer comes late.
+    """
+    runs, with_segments = list_traces(store)
+    standing = {run: entries for run, entries in runs.items() if not has_tombstone(entries)}
+    return standing, sorted(run for run in runs.keys() - standing if run in with_segments or runs[run][1:])

@@ -19,6 +19,7 @@ from raykeeper.archive.catalog import (
     RunCatalog,
     is_pruned,
     newest_of_each,
+    purge,
     rebuild,
 )
 from raykeeper.archive.keys import (
@@ -30,7 +31,6 @@ from raykeeper.archive.keys import (
     parse_segment_key,
     writer_of_summary,
 )
-from raykeeper.archive.purge import purge
 from raykeeper.archive.reader import ArchiveReader
 from raykeeper.archive.records import FlushRange
 from raykeeper.archive.segment import Segment, pack, read_segment

@@ -11,7 +11,6 @@ import msgspec
 import zstandard
 
 from raykeeper import json_codec
-from raykeeper.archive.json_limits import is_too_dense
 from raykeeper.archive.keys import FORMAT
 from raykeeper.archive.records import (
     MAX_FRAME,
@@ -40,6 +39,8 @@ OWN_FRAME = 512 << 10
 _TIGHT_LEVEL = 9
 LARGEST_FLUSH = 12 << 20
 _MOST_RAW = 64 << 20
+
+ALWAYS_ALLOWED, MOST_FOR_A_STORED_BYTE = 4_000_000, 20
 
 
 class _Codecs(threading.local):
@@ -222,3 +223,13 @@ def read_segment(store: Store, key: str, size: int) -> Segment:
 
 def _fits(piece: Piece, frames: Sequence[FrameRecord]) -> bool:
     return piece.frame < len(frames) and piece.at + piece.length <= frames[piece.frame].raw
+
+
+def is_too_dense(text: bytes, stored_size: int = 0) -> bool:
+    """Whether JSON would cost far more memory than its stored size suggests.
+
+    `{},` is three bytes of text, next to none compressed, and about 70 once decoded.
+    Real records hold ids and times, which do not compress, so they have about one value for a stored byte.
+    """
+    most = max(ALWAYS_ALLOWED, MOST_FOR_A_STORED_BYTE * stored_size)
+    return len(text) > most and sum(map(text.count, (b",", b"[", b":", b"\n"))) > most

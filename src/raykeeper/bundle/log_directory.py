@@ -15,8 +15,7 @@ from raykeeper.archive.records import (
     escape_path,
     unescape_path,
 )
-from raykeeper.bundle.draft import AddedFile, BundleDraft, BundleFullError
-from raykeeper.bundle.excerpt import HeadAndTail
+from raykeeper.bundle.draft import AddedFile, BundleDraft, BundleFullError, HeadAndTail
 from raykeeper.bundle.model import FORMAT, LABEL, RAY, RECORDS, BundledFile, DirectoryLabel, Reason
 from raykeeper.bundle.task_pool import NO_ROOM
 from raykeeper.collect.record_buffer import json_line

@@ -8,8 +8,8 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from raykeeper.archive.json_limits import is_too_dense
 from raykeeper.archive.records import GapRecord, SiteSummary, StreamRecord
+from raykeeper.archive.segment import is_too_dense
 from raykeeper.errors import RaykeeperError
 
 _Record = TypeVar("_Record")

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from raykeeper.archive.json_limits import is_too_dense
+from raykeeper.archive.segment import is_too_dense
 from raykeeper.bundle.model import DESCRIPTION, KUBERNETES, POD
 from raykeeper.bundle.restore import inside
 from raykeeper.bundle.sources.pod_text import containers_of

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from raykeeper.archive.keys import cluster_name_from
 from raykeeper.archive.stores.location import ensure_archive
-from raykeeper.bundle.memory_store import MemoryStore
+from raykeeper.archive.stores.protocol import StoreEntry
 from raykeeper.bundle.model import SUMMARY, BundleSubject
 from raykeeper.bundle.pod_findings import pod_findings
 from raykeeper.bundle.restore import folders_in, restore
@@ -17,7 +17,7 @@ from raykeeper.diagnose.model import Verdict
 from raykeeper.diagnose.rules import CAUSES
 from raykeeper.diagnose.text.signs import SignDepth
 from raykeeper.diagnose.why import why
-from raykeeper.errors import RaykeeperError, RefError
+from raykeeper.errors import MissingObjectError, RaykeeperError, RefError
 from raykeeper.history.archive import Archive
 from raykeeper.history.model import Gap
 from raykeeper.importer.origins import ImportSource
@@ -80,3 +80,39 @@ def _of_runs(root: Path, subject: BundleSubject | None, gaps: list[Gap]) -> Iter
             except RefError:
                 gaps.append(Gap("cut", f"{subject.id} is not in the bundle, so its whole run was examined."))
         yield why(selection)
+
+
+class MemoryStore:
+    """A store that lasts as long as one look at a bundle, so that looking leaves nothing behind."""
+
+    is_default = False
+    is_remote = False
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._objects: dict[str, bytes] = {}
+
+    def put(self, key: str, data: bytes | Iterable[bytes]) -> None:
+        self._objects[key] = data if isinstance(data, bytes) else b"".join(data)
+
+    def get(self, key: str, start: int = 0, end: int | None = None) -> bytes:
+        if key not in self._objects:
+            raise MissingObjectError(f"{self.location} has no {key}.")
+        return self._objects[key][start:end]
+
+    def entries(self, prefix: str) -> list[StoreEntry]:
+        start = f"{prefix}/" if prefix else ""
+        return sorted(
+            StoreEntry(key, len(data), 0.0) for key, data in self._objects.items() if key.startswith(start)
+        )
+
+    def folders(self, prefix: str) -> list[str]:
+        below = (entry.key.removeprefix(f"{prefix}/").partition("/") for entry in self.entries(prefix))
+        return sorted({name for name, slash, _ in below if slash})
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self._objects.pop(key, None)
+
+    def sweep(self, prefix: str, before: float) -> None:
+        """Nothing here is hidden from a listing."""

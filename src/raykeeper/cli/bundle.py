@@ -15,9 +15,8 @@ import click
 from raykeeper.cli.options.common import archive_option, json_option, within_option
 from raykeeper.cli.options.kubernetes import KubeOptions, kube_options
 from raykeeper.cli.options.quantities import SIZE
-from raykeeper.cli.output.progress import ProgressLine
 from raykeeper.cli.output.reports import print_json
-from raykeeper.cli.output.terminal import say
+from raykeeper.cli.output.terminal import ProgressLine, say
 from raykeeper.host.escapes import one_line
 from raykeeper.wording import counted, size_text
 

@@ -8,9 +8,8 @@ import click
 
 from raykeeper.cli.options.common import archive_option, json_option
 from raykeeper.cli.options.quantities import DURATION
-from raykeeper.cli.output.progress import ProgressLine
 from raykeeper.cli.output.reports import fail_on_damage, print_json
-from raykeeper.cli.output.terminal import say
+from raykeeper.cli.output.terminal import ProgressLine, say
 from raykeeper.wording import counted, size_text
 
 

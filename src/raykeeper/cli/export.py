@@ -7,9 +7,8 @@ import dataclasses
 import click
 
 from raykeeper.cli.options.common import archive_option, json_option, within_option
-from raykeeper.cli.output.progress import ProgressLine
 from raykeeper.cli.output.reports import fail_on_damage, note_gaps, print_json
-from raykeeper.cli.output.terminal import say
+from raykeeper.cli.output.terminal import ProgressLine, say
 from raykeeper.errors import RaykeeperError
 from raykeeper.wording import counted, size_text
 

@@ -8,9 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from raykeeper.cli.options.common import archive_option, json_option, within_option
-from raykeeper.cli.options.ray_address import fan_out_to, ray_address_option
-from raykeeper.cli.options.times import moment
+from raykeeper.cli.options.common import (
+    archive_option,
+    fan_out_to,
+    json_option,
+    ray_address_option,
+    within_option,
+)
+from raykeeper.cli.options.quantities import moment
 from raykeeper.cli.output.hits import BufferedOutput, HitStyle, JsonHits, TextHits
 from raykeeper.cli.output.reports import fail_on_damage, note_gaps
 from raykeeper.cli.output.terminal import say_why

@@ -8,9 +8,8 @@ from pathlib import Path
 import click
 
 from raykeeper.cli.options.common import archive_option, cluster_option, json_option
-from raykeeper.cli.output.progress import ProgressLine
 from raykeeper.cli.output.reports import note_gaps, print_json
-from raykeeper.cli.output.terminal import say
+from raykeeper.cli.output.terminal import ProgressLine, say
 from raykeeper.errors import RaykeeperError, StoreError
 from raykeeper.host.escapes import one_line
 from raykeeper.wording import counted, size_text

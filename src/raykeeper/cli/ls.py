@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
 from raykeeper.cli.options.common import archive_option, json_option, within_option
-from raykeeper.cli.output import state_tables
 from raykeeper.cli.output.reports import (
     fail_on_damage,
     note_backlog,
@@ -21,6 +21,7 @@ from raykeeper.cli.output.reports import (
 )
 from raykeeper.cli.output.terminal import say
 from raykeeper.errors import RefError, UsageError
+from raykeeper.raycompat.state.schemas import Filter, Row, id_of
 from raykeeper.wording import size_text
 
 if TYPE_CHECKING:
@@ -28,7 +29,65 @@ if TYPE_CHECKING:
     from raykeeper.history.model import Run
     from raykeeper.history.selection import Selection
 
-SHORT_ID = 12
+_FILTER = re.compile(r"(\w+)\s*(!?=)\s*(.*)", re.DOTALL)
+_SHORT_ID, _SHORT_TEXT = 12, 60
+
+
+def _when(milliseconds: float | None) -> str:
+    return time_text((milliseconds or 0) / 1000)
+
+
+def _id(value: str | None) -> str | None:
+    return value and value[:_SHORT_ID]
+
+
+def _short(text: str | None) -> str | None:
+    line = (text or "").strip().partition("\n")[0]
+    return f"{line[: _SHORT_TEXT - 3]}..." if len(line) > _SHORT_TEXT else line or None
+
+
+def _job(row: Row) -> Sequence[object]:
+    ids = row["job_id"], row["submission_id"]
+    return *ids, row["status"], _when(row["start_time"]), _when(row["end_time"]), _short(row["entrypoint"])
+
+
+def _actor(row: Row) -> Sequence[object]:
+    contexts = [context for context in (row["death_cause"] or {}).values() if isinstance(context, dict)]
+    cause = next(
+        (one.get("error_message") or one.get("formatted_exception_string") for one in contexts), None
+    )
+    names = row["class_name"], row["name"] or None
+    return row["actor_id"], *names, row["state"], _id(row["node_id"]), row["pid"] or None, _short(cause)
+
+
+def _task(row: Row) -> Sequence[object]:
+    what = row["task_id"], row["attempt_number"], row["name"], row["state"]
+    return *what, _when(row["start_time_ms"]), _id(row["worker_id"]), row["error_type"]
+
+
+def _worker(row: Row) -> Sequence[object]:
+    what = _id(row["worker_id"]), row["worker_type"], "ALIVE" if row["is_alive"] else "DEAD"
+    return *what, _id(row["node_id"]), row["pid"], row["exit_type"], _short(row["exit_detail"])
+
+
+def _group(row: Row) -> Sequence[object]:
+    return row["placement_group_id"], row["name"] or None, row["state"], row["creator_job_id"]
+
+
+COLUMNS: dict[str, tuple[str, Callable[[Row], Sequence[object]]]] = {
+    "jobs": ("JOB SUBMISSION STATUS STARTED ENDED ENTRYPOINT", _job),
+    "actors": ("ACTOR CLASS NAME STATE NODE PID DEATH", _actor),
+    "tasks": ("TASK ATTEMPT NAME STATE STARTED WORKER ERROR", _task),
+    "workers": ("WORKER TYPE STATE NODE PID EXIT DETAIL", _worker),
+    "placement-groups": ("GROUP NAME STATE JOB", _group),
+}
+
+
+def _parse_filter(text: str) -> Filter:
+    match = _FILTER.fullmatch(text)
+    if match is None:
+        raise UsageError(f"{text!r} is not a filter. Write KEY=VALUE or KEY!=VALUE, such as state=FAILED.")
+    return match[1], match[2], match[3]
 
 
 class PrintedList(NamedTuple):
@@ -70,7 +129,7 @@ def _nodes(archive: Archive, ref: str | None, within: str | None) -> PrintedList
     nodes = archive.find(ref or "last", within).nodes()
     rows = [
         (
-            node.id[:SHORT_ID],
+            node.id[:_SHORT_ID],
             node.role,
             "went silent" if node.state == "silent" else node.state,
             node.host,
@@ -89,7 +148,7 @@ def _files(archive: Archive, ref: str | None, within: str | None) -> PrintedList
     selection = archive.find(ref or "last", within)
     logs = sorted(selection.files(), key=lambda log: log.modified, reverse=True)
     rows = [
-        ((log.node or log.place)[:SHORT_ID], size_text(log.size), time_text(log.modified), log.name)
+        ((log.node or log.place)[:_SHORT_ID], size_text(log.size), time_text(log.modified), log.name)
         for log in logs
     ]
     records: list[dict[str, object]] = [
@@ -111,7 +170,7 @@ def _gaps(archive: Archive, ref: str | None, within: str | None) -> PrintedList:
     gaps = selection.gaps()
     note_backlog(selection.backlog())
     rows = [
-        (gap.node and gap.node[:SHORT_ID], gap.reason, gap.file, gap.start, gap.end, gap.detail)
+        (gap.node and gap.node[:_SHORT_ID], gap.reason, gap.file, gap.start, gap.end, gap.detail)
         for gap in gaps
     ]
     records = [{"id": f"{gap.node}/{gap.file or ''}:{gap.reason}", **dataclasses.asdict(gap)} for gap in gaps]
@@ -124,18 +183,19 @@ KINDS: dict[str, Callable[[Archive, str | None, str | None], PrintedList]] = {
     "files": _files,
     "gaps": _gaps,
 }
-_ALL_KINDS = (*KINDS, *state_tables.COLUMNS)
+_ALL_KINDS = (*KINDS, *COLUMNS)
 _TABLE_ROWS = 1000
 
 
 def _state(selection: Selection, kind: str, filters: Sequence[str], limit: int | None) -> PrintedList:
-    page = state_tables.select(selection, kind, filters, limit)
+    table = kind.replace("-", "_")
+    page = selection.table(table, [_parse_filter(text) for text in filters], limit)
     if page.matched > len(page.rows):
         say(f"These are the newest {len(page.rows)} of {page.matched}. Add a --filter, or raise --limit.")
     state = selection.view.state()
     note_gaps(state.gaps())
-    header, cells = state_tables.COLUMNS[kind]
-    records = [state_tables.as_record(selection, kind, row) for row in page.rows]
+    header, cells = COLUMNS[kind]
+    records = [{"id": id_of(table, row), **row, **selection.view.key._asdict()} for row in page.rows]
     return PrintedList(header, [cells(row) for row in page.rows], records, state.damage())
 
 
@@ -201,7 +261,7 @@ def command(
 
     kind, ref = _kind_and_ref(words)
     if filters and kind in KINDS:
-        raise UsageError(f"--filter does not apply to {kind}. It is for {', '.join(state_tables.COLUMNS)}.")
+        raise UsageError(f"--filter does not apply to {kind}. It is for {', '.join(COLUMNS)}.")
     opened = open_archive(archive)
     if kind in KINDS:
         listing = _listing(opened, kind, ref, within)

@@ -9,9 +9,8 @@ import click
 
 from raykeeper.cli.options.common import archive_option, json_option
 from raykeeper.cli.options.quantities import DURATION, SIZE
-from raykeeper.cli.output.progress import ProgressLine
 from raykeeper.cli.output.reports import print_json, print_table, time_text
-from raykeeper.cli.output.terminal import say
+from raykeeper.cli.output.terminal import ProgressLine, say
 from raykeeper.wording import counted, size_text
 
 if TYPE_CHECKING:

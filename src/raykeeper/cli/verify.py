@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from raykeeper.cli.options.common import archive_option, json_option
-from raykeeper.cli.options.ray_address import fan_out_to, ray_address_option
-from raykeeper.cli.output.progress import ProgressLine
+from raykeeper.cli.options.common import archive_option, fan_out_to, json_option, ray_address_option
 from raykeeper.cli.output.reports import print_json, print_line
-from raykeeper.cli.output.terminal import say
+from raykeeper.cli.output.terminal import ProgressLine, say
 from raykeeper.errors import DamageError
 from raykeeper.wording import counted, size_text
 

@@ -12,8 +12,7 @@ from raykeeper.archive.stores.protocol import Store
 from raykeeper.errors import PrunedError, RaykeeperError, RefError
 from raykeeper.history.model import Run
 from raykeeper.history.refs import LAST, only, resolve, runs_named
-from raykeeper.history.run_batches import Listing, each_view, newest_first, newest_view, run_batches
-from raykeeper.history.runview import RunView
+from raykeeper.history.runview import Listing, RunView, each_view, newest_first, newest_view, run_batches
 from raykeeper.history.selection import Selection
 from raykeeper.raycompat.state.schemas import Row
 

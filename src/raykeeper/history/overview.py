@@ -12,9 +12,8 @@ from itertools import pairwise
 from raykeeper.archive.catalog import BEATS_TO_SILENCE, ReceivedSummary
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.records import IMPORTED, STOPPED, SiteSummary
-from raykeeper.history.cutoffs import Cutoff, cutoff_of, node_deaths_by_job, settle_jobs
 from raykeeper.history.model import Node, Run, State
-from raykeeper.history.outcomes import RUN_ENDED
+from raykeeper.history.outcomes import RUN_ENDED, Cutoff, cutoff_of, node_deaths_by_job, settle_jobs
 from raykeeper.raycompat.logs import departures
 from raykeeper.raycompat.state.schemas import Row, well_typed
 

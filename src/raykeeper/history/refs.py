@@ -14,8 +14,7 @@ from raykeeper.archive.keys import RunKey
 from raykeeper.errors import RefError
 from raykeeper.history.overview import DirectorySummary
 from raykeeper.history.record_streams import pod_records
-from raykeeper.history.run_batches import newest_first
-from raykeeper.history.runview import RunView
+from raykeeper.history.runview import RunView, newest_first
 from raykeeper.history.selection import Kind, Selection
 
 LAST = "last"

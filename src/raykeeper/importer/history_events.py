@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from raykeeper.archive.json_limits import is_too_dense
+from raykeeper.archive.segment import is_too_dense
 from raykeeper.collect.record_buffer import json_line
 from raykeeper.collect.state.digest import StateDigest
 from raykeeper.raycompat.state.pushed_events import PushedEventParser, machine_in

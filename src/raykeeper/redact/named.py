@@ -1,4 +1,7 @@
-"""Finds secrets by the name before them: flags, assignments, headers, JSON, reprs, YAML, protobuf text."""
+"""Finds secrets by the name before them: flags, assignments, headers, JSON, reprs, YAML, protobuf text.
+
+In an environment, any value may be a secret, whatever its name.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from raykeeper.redact.names import (
     STEMS,
     Secrecy,
     holds_secret,
+    is_harmless_variable,
     looks_random,
     secrecy,
 )
@@ -63,6 +67,11 @@ _STATUS = re.compile(
     r"(?:expired|invalid|missing|required|incorrect|denied|failed|unknown|empty|enabled|disabled|unset|token)\.?",
     re.IGNORECASE,
 )
+
+_ENVIRONMENT = re.compile(rf"(?:_?vars(?:{QUOTE})? ?[:=] ?(?:dict(?=\())?|iron\()")
+_ENTRY = re.compile(rf"{GAP}[{{(,]{GAP}(?:{QUOTE})?([\w.-]{{1,200}})(?:{QUOTE})? ?[:=] ?")
+_YAML_ENTRY = re.compile(r"""["']?([\w.-]{1,200})["']?: +""")
+_FLOW_VALUE = re.compile(r"""[^\s,{}()\[\]"'\\]*""")
 
 
 def named_secrets(text: str, lower: str) -> Iterator[SecretSpan]:
@@ -202,3 +211,33 @@ def _is_told(name: str, value: str) -> bool:
         return False
     is_password = "pass" in name.lower() and name.lower() != "pass"
     return looks_random(value) or (is_password and len(value) >= 6 and _has_letter_and_digit(value))
+
+
+def environments(text: str, lower: str) -> Iterator[tuple[str, SecretSpan]]:
+    """Every value of a runtime environment's `env_vars` or of `os.environ`, with its name."""
+    at = lower.find("env")
+    while at >= 0:
+        resume = at + 3
+        if found := _ENVIRONMENT.match(lower, resume):
+            resume = found.end()
+            while entry := _ENTRY.match(text, resume):
+                if opening := OPENING_QUOTE.match(text, entry.end()):
+                    span = SecretSpan(opening.end(), closing_quote(text, opening), "environment value")
+                    resume = span.end + len(opening[1]) + 1
+                else:
+                    resume = end_of(_FLOW_VALUE, text, entry.end())
+                    if re.search("[\"']", entry[0]):  # A number or a constant in JSON.
+                        continue
+                    span = SecretSpan(entry.end(), resume, "environment value")
+                if not is_harmless_variable(entry[1], text[span.start : span.end]):
+                    yield entry[1], span
+            name = ""
+            for line in lines_under(text, at, resume) if resume == found.end() else ():
+                resume, start = line.end(), line.start(2)
+                if entry := _YAML_ENTRY.match(text, start):
+                    name, start = entry[1], entry.end()
+                value = text[start:resume].rstrip().strip("\"'")
+                if name and not BLOCK_MARK.match(text, start) and not is_harmless_variable(name, value):
+                    start = text.index(value, start)
+                    yield name, SecretSpan(start, start + len(value), "environment value")
+        at = lower.find("env", resume)

@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from raykeeper.redact.environments import environments
-from raykeeper.redact.named import named_secrets
+from raykeeper.redact.named import environments, named_secrets
 from raykeeper.redact.names import MASK, Secrecy, holds_secret, looks_random, secrecy
 from raykeeper.redact.shapes import private_keys, shaped_secrets
 from raykeeper.redact.spans import SecretSpan

@@ -7,6 +7,7 @@ a function given to `AsyncArchive`. A `LogFile` may be carried out, to be handed
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 import weakref
 from collections import OrderedDict
@@ -26,7 +27,7 @@ from raykeeper.history.model import Run
 from raykeeper.history.overview import group_by_directory
 from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Selection
-from raykeeper.server.threads import in_thread
+from raykeeper.threads import in_background
 
 T = TypeVar("T")
 
@@ -191,3 +192,26 @@ def _touch(cache: OrderedDict[_K, T], key: _K, make: Callable[[], T], most: int)
 
 
 ARCHIVE = web.AppKey("archive", AsyncArchive)
+
+
+async def in_thread(work: Callable[[], T], *guards: asyncio.Lock | asyncio.Semaphore) -> T:
+    """Run `work` while holding `guards`, which stay held until it ends even if the caller gives up."""
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+    def settle() -> None:
+        held.close()
+        ended.set()
+
+    def wake(_call: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(settle)
+
+    with contextlib.ExitStack() as taken:
+        for guard in guards:
+            await guard.acquire()
+            taken.callback(guard.release)
+        call = in_background(work)
+        held = taken.pop_all()
+    call.add_done_callback(wake)
+    await ended.wait()
+    return call.result()

@@ -7,17 +7,15 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from raykeeper.archive.catalog import is_pruned
+from raykeeper.archive.catalog import is_pruned, purge, standing_and_unpurged, store_tombstone
 from raykeeper.archive.keys import CATALOG, RunKey, is_compactor, parse_segment_key
-from raykeeper.archive.purge import purge, standing_and_unpurged, store_tombstone
 from raykeeper.archive.stores.directory import DirectoryStore
 from raykeeper.archive.stores.location import store_time
 from raykeeper.archive.stores.protocol import Store, StoreEntry, fetch_each
 from raykeeper.errors import PrunedError, RefError, StoreFullError, StoreRefusedError
 from raykeeper.history.outcomes import end_of_command
 from raykeeper.history.overview import DirectorySummary, describe_run
-from raykeeper.history.run_batches import run_batches
-from raykeeper.history.runview import RunView
+from raykeeper.history.runview import RunView, run_batches
 from raykeeper.upkeep.retention import RetentionDecision, RetentionFacts, RetentionPolicy, activity, decide
 
 _GOOD_OUTCOMES = {"SUCCEEDED", "STOPPED"}

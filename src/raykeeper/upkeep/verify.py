@@ -18,7 +18,7 @@ from raykeeper.errors import DamageError, MissingObjectError, PrunedError
 from raykeeper.history.archive import Archive
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.overview import DirectorySummary
-from raykeeper.history.run_batches import each_view
+from raykeeper.history.runview import each_view
 
 _SUMMARY_ADVICE = "No logs are lost: `raykeeper compact RUN` makes it again."
 

@@ -8,7 +8,7 @@ import raykeeper
 from raykeeper.archive.fanout import LocalFanOut
 from raykeeper.archive.records import MAX_FRAME
 from raykeeper.archive.stores.location import open_store
-from raykeeper.history.search import matcher, pipeline, prefilter
+from raykeeper.history.search import matcher, pipeline
 from tests.doubles.recording import Clock, SteppedRecorder
 from tests.doubles.sessions import NODE, Session
 
@@ -121,7 +121,7 @@ def test_logs_that_trickled_in_and_rotated(tmp_path, ours, gnu, monkeypatch, see
         monkeypatch.setattr(pipeline, "MOST_IN_MEMORY", 0)
         monkeypatch.setattr(LocalFanOut, "batch_size", 1)
         # Probe for every pattern that has text in it, however common.
-        monkeypatch.setattr(prefilter, "_WHOLE_PATTERN_BYTE", 1e9)
+        monkeypatch.setattr(matcher, "_WHOLE_PATTERN_BYTE", 1e9)
         monkeypatch.setattr(matcher, "_WORTH_PROBING", 1)
     recorded.session.append("empty.log", b"")
     for _ in range(24):

@@ -10,8 +10,8 @@ from raykeeper import DamageError, Query, open_archive, search
 from raykeeper.archive.fanout import LocalFanOut
 from raykeeper.archive.segment import Segment
 from raykeeper.archive.stores.location import open_store
-from raykeeper.cli.options.times import parse_moment
-from raykeeper.history.search import plan, scan_joiner
+from raykeeper.cli.options.quantities import parse_moment
+from raykeeper.history.search import plan, scan
 from tests.doubles.recording import Clock, SteppedRecorder
 from tests.doubles.sessions import NODE, OTHER_NODE, WORKER, Session
 
@@ -208,7 +208,7 @@ def test_gaps_are_noted_and_do_not_change_the_status(tmp_path, ours, monkeypatch
 
 
 def test_a_line_too_long_to_hold_is_searched_in_parts_and_noted(tmp_path, monkeypatch):
-    monkeypatch.setattr(scan_joiner, "LONGEST_LINE", 10)
+    monkeypatch.setattr(scan, "LONGEST_LINE", 10)
     session = Session(tmp_path / "ray").start_node()
     recorder = recording(tmp_path, session)
     for part in ("hit, and on it goes", " and on, hit\nhit\n"):

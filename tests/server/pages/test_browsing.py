@@ -6,7 +6,7 @@ import pytest
 
 from raykeeper.history.timeline import NodeLifetime, Timeline, TimelineEvent
 from raykeeper.server.pages import requests
-from raykeeper.server.pages.chart import MOST_LANES, lay_out
+from raykeeper.server.pages.charts import MOST_LANES, lay_out
 from tests.doubles.sessions import NODE, OTHER_WORKER, SESSION, WORKER, Session
 from tests.server.pages.visiting import section, write_state
 

@@ -1,7 +1,7 @@
 import pytest
 
 from raykeeper.server.pages.ansi import AnsiRenderer, painted
-from raykeeper.server.pages.formats import duration, gist
+from raykeeper.server.pages.rendering import duration, gist
 
 
 @pytest.mark.parametrize(

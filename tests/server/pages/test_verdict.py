@@ -10,7 +10,7 @@ from raykeeper.history.archive import Archive
 from raykeeper.history.model import Gap
 from raykeeper.records.witness import HostSample, ProcessExit
 from raykeeper.server.pages import verdict
-from raykeeper.server.pages.memory_plot import WINDOW, plot_memory
+from raykeeper.server.pages.charts import WINDOW, plot_memory
 from tests.doubles.sessions import NODE, SESSION
 from tests.server.pages.visiting import section, write_state, write_witness
 

@@ -11,10 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from raykeeper.archive.keys import MARKER, PROBES, RUNS, TOMBSTONE
-from raykeeper.archive.stores.disk_reserve import disk_limits, find_room, find_shortage
+from raykeeper.archive.stores.disk_reserve import Quota, disk_limits, find_room, find_shortage
 from raykeeper.archive.stores.permissions import explain_denial
 from raykeeper.archive.stores.protocol import StoreEntry
-from raykeeper.archive.stores.quota import Quota
 from raykeeper.errors import MissingObjectError, StoreError, StoreFullError, StoreRefusedError
 from raykeeper.wording import size_text
 

@@ -20,8 +20,7 @@ from raykeeper.archive.records import (
     StreamRecord,
     escape_path,
 )
-from raykeeper.bundle.draft import BundleDraft
-from raykeeper.bundle.excerpt import HeadAndTail
+from raykeeper.bundle.draft import BundleDraft, HeadAndTail
 from raykeeper.bundle.log_directory import BundledDirectory
 from raykeeper.bundle.sources import picker
 from raykeeper.bundle.task_pool import GatherStage, GatherTask

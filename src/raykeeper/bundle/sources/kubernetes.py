@@ -11,9 +11,8 @@ from raykeeper.bundle.draft import BundleDraft, BundleFullError, DraftClosedErro
 from raykeeper.bundle.model import DESCRIPTION, KUBERNETES, POD
 from raykeeper.bundle.sources import kube_objects, pod_text
 from raykeeper.bundle.sources.archived_run import HEAD_WEIGHT, NODE_WEIGHT, ArchiveSource
-from raykeeper.bundle.sources.container_logs import add_container_log
 from raykeeper.bundle.sources.kube_objects import FoundPod, KubeObjects, is_named_after
-from raykeeper.bundle.sources.pod_files import add_ray_logs
+from raykeeper.bundle.sources.pod_logs import add_container_log, add_ray_logs
 from raykeeper.bundle.task_pool import NO_ROOM, GatherStage, GatherTask
 from raykeeper.errors import error_text
 from raykeeper.history.model import Run

@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from raykeeper.archive.catalog import summarise
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.records import IMPORTED, Count, Seal, StreamRecord, WriterRecord, escape_path
-from raykeeper.bundle.draft import BundleDraft, BundleFullError
-from raykeeper.bundle.excerpt import HeadAndTail
+from raykeeper.bundle.draft import BundleDraft, BundleFullError, HeadAndTail
 from raykeeper.bundle.log_directory import BundledDirectory
 from raykeeper.bundle.sources.picker import HEAD, LATEST_TIME
 from raykeeper.bundle.task_pool import NO_ROOM

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+from raykeeper.cli.output.terminal import say
+
+if TYPE_CHECKING:
+    from raykeeper.archive.fanout import FanOut
+    from raykeeper.archive.stores.protocol import Store
 
 
 class Seconds(click.FloatRange):
@@ -89,3 +96,20 @@ secret_file_option = click.option(
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="With --peers, the secret that the machines share. [default: Ray's auth token]",
 )
+
+ray_address_option = click.option(
+    "--ray-address",
+    metavar="ADDRESS",
+    help="Do the work as Ray tasks, on the cluster at auto, HOST:PORT or ray://HOST:PORT. "
+    "Its nodes need raykeeper and their own access to the archive.",
+)
+
+
+def fan_out_to(store: Store, ray_address: str | None) -> contextlib.AbstractContextManager[FanOut]:
+    if ray_address is None:
+        from raykeeper.archive.fanout import LocalFanOut
+
+        return contextlib.nullcontext(LocalFanOut(store))
+    from raykeeper.raycompat.fanout import on_ray
+
+    return on_ray(store, ray_address, say)

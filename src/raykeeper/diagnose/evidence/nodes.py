@@ -17,9 +17,9 @@ from raykeeper.diagnose.evidence.excerpts import DAEMON_TAIL, named
 from raykeeper.diagnose.evidence.model import FailedStart, NodeEvidence, Statement
 from raykeeper.diagnose.model import Quote
 from raykeeper.diagnose.text.passage import Passage, shorten
+from raykeeper.history.line_times import utc_offset_of
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
-from raykeeper.history.merge.zones import utc_offset_of
 from raykeeper.history.model import Gap, Node
 from raykeeper.history.outcomes import NOT_STARTED
 from raykeeper.history.record_streams import recorded_exits

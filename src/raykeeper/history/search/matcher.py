@@ -1,19 +1,22 @@
-"""Which lines a query's pattern matches, and where in them. No I/O."""
+"""Which lines a query's pattern matches, and where in them. No I/O.
+
+RE2 runs a whole pattern at about 2 ns a byte. It skips to a rare first byte fifty times faster.
+So probes first find the few lines that could match, by text that every match must hold.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import re2
 
 from raykeeper.errors import UsageError
-from raykeeper.history.search.prefilter import choose_probes, compiled
 from raykeeper.history.search.query import Query
-from raykeeper.history.search.syntax import NOT_WORD, needs_backtracking, translate
+from raykeeper.history.search.syntax import NOT_WORD, Needles, needs_backtracking, spelled, translate
 
 Span = tuple[int, int]
 
@@ -21,6 +24,18 @@ _SAMPLE_PART, _SAMPLE_PARTS = 4 << 10, 8
 _FRAMES_PER_SAMPLE = 16
 _WORTH_PROBING = 2 << 10
 _WORD_BYTE = re.compile(rb"\w")
+
+# In nanoseconds. Only their proportions matter.
+_WHOLE_PATTERN_BYTE = 1.9
+_ANY_CASE_BYTE = 0.42
+_SKIPPED_BYTE = 0.03
+_FALSE_START = 20
+_CANDIDATE = 5000
+
+_SHORTEST, _LONGEST = 4, 32
+_MOST_NEEDLES = 16
+_MOST_CHOICES = 8
+_MEMORY = 64 << 20
 
 
 @functools.lru_cache(maxsize=8)
@@ -113,3 +128,52 @@ class LineMatcher:
             position, last = match.span()
             first, at = data.rfind(b"\n", at, position) + 1 or at, last
             yield first, last
+
+
+class _Plan(NamedTuple):
+    cost: float
+    regexes: tuple[str, ...]
+
+
+@functools.lru_cache(maxsize=256)
+def compiled(regex: str) -> Any:
+    options = re2.Options()
+    options.encoding = re2.Options.Encoding.LATIN1
+    options.longest_match = True
+    options.log_errors = False
+    options.max_mem = _MEMORY
+    return re2.compile(f"(?m){regex}".encode(), options)
+
+
+def choose_probes(needs: Sequence[Needles], sample: bytes, *, fold: bool) -> list[Any]:
+    """The cheapest probes for text like the sample. None, if the whole pattern is cheaper."""
+    best = _Plan(_WHOLE_PATTERN_BYTE * len(sample), ())
+    lowered = sample.lower()
+    count = functools.cache((lowered if fold else sample).count)
+    for needles in sorted(needs, key=lambda needles: -min(map(len, needles)))[:_MOST_CHOICES]:
+        if len(needles) <= _MOST_NEEDLES:
+            plans = [
+                min(_skipping(needle, count, len(sample), fold=fold), _in_any_case(needle, lowered))
+                for needle in needles
+            ]
+            regexes = tuple(regex for plan in plans for regex in plan.regexes)
+            best = min(best, _Plan(sum(plan.cost for plan in plans), regexes))
+    return [compiled(regex) for regex in best.regexes]
+
+
+def _skipping(needle: bytes, count: Any, size: int, *, fold: bool) -> _Plan:
+    start = min(range(max(1, len(needle) - _SHORTEST + 1)), key=lambda at: count(needle[at]))
+    part = needle[start : start + _LONGEST]
+    first, rest = part[:1], part[1:]
+    regexes = (
+        tuple(f"{spelled(case)}(?i:{spelled(rest)})" for case in {first, first.upper()})
+        if fold
+        else (spelled(part),)
+    )
+    cost = _SKIPPED_BYTE * size * len(regexes) + _FALSE_START * count(part[0]) + _CANDIDATE * count(part)
+    return _Plan(cost, regexes)
+
+
+def _in_any_case(needle: bytes, lowered: bytes) -> _Plan:
+    part = needle[:_LONGEST].lower()
+    return _Plan(_ANY_CASE_BYTE * len(lowered) + _CANDIDATE * lowered.count(part), (f"(?i:{spelled(part)})",))

@@ -8,7 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from raykeeper.history.cutoffs import (
+from raykeeper.history.logdir import RunDirectories
+from raykeeper.history.logfile import LogFile
+from raykeeper.history.model import Gap
+from raykeeper.history.outcomes import (
+    NODE_DIED,
     Cutoff,
     end_row,
     is_open_driver,
@@ -16,13 +20,8 @@ from raykeeper.history.cutoffs import (
     node_deaths_by_job,
     settle_jobs,
 )
-from raykeeper.history.logdir import RunDirectories
-from raykeeper.history.logfile import LogFile
-from raykeeper.history.model import Gap
-from raykeeper.history.outcomes import NODE_DIED
 from raykeeper.history.overview import DirectorySummary, run_ending, run_facts
-from raykeeper.history.state.reader import StateReader, departures_in
-from raykeeper.history.state.task_table import TaskTable
+from raykeeper.history.state.reader import StateReader, TaskTable, departures_in
 from raykeeper.raycompat.logs.layout import parse_log_name
 from raykeeper.raycompat.state.events import lease_in
 from raykeeper.raycompat.state.jobs import fold_jobs, submissions_by_job

@@ -17,8 +17,7 @@ from raykeeper.json_codec import encode
 from raykeeper.raycompat.api.log_api import driver_log_name
 from raykeeper.raycompat.api.state_api import filled
 from raykeeper.raycompat.state.schemas import Row, has_ended
-from raykeeper.server.api.log_stream import Chunks, follow, send
-from raykeeper.server.api.served_run import ServedRun
+from raykeeper.server.api.served_run import Chunks, ServedRun, follow, send
 from raykeeper.server.gateway.proxy import accept, cut_off
 
 RUN_KEY = "raykeeper.run"

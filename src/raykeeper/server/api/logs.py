@@ -17,8 +17,7 @@ from raykeeper.raycompat.api.log_api import DEFAULT_LINES, LogFramer, list_files
 from raykeeper.raycompat.api.state_api import reply
 from raykeeper.raycompat.logs.layout import logical_name, parse_log_name
 from raykeeper.server.api.jobs import driver_log, job_in
-from raykeeper.server.api.log_stream import Chunks, follow, send
-from raykeeper.server.api.served_run import ServedRun, flag, number
+from raykeeper.server.api.served_run import Chunks, ServedRun, flag, follow, number, send
 from raykeeper.server.listener import is_this_machine
 
 _MOST_GLOB = 256

@@ -1,24 +1,31 @@
-"""The run that an answer comes from, and the small parts that every answer needs."""
+"""The run that an answer comes from, and what every answer needs: parameters, JSON and streamed logs."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from aiohttp import web
 
 from raykeeper.archive.keys import RunKey
-from raykeeper.errors import UsageError
+from raykeeper.errors import RaykeeperError, UsageError
+from raykeeper.history.logfile import LogFile
 from raykeeper.history.selection import Selection
 from raykeeper.json_codec import encode
 from raykeeper.server.async_archive import AsyncArchive
+from raykeeper.server.gateway.proxy import cut_off
 
 T = TypeVar("T")
 
 _TAGGED = re.compile(r"(.+)~([0-9a-f]{8})", re.DOTALL)
+
+Chunks = AsyncGenerator[bytes, None]
+_POLL = 0.5
 
 
 @dataclass(frozen=True)
@@ -69,3 +76,34 @@ def number(request: web.Request, name: str, default: int, least: int, most: int)
 
 def flag(request: web.Request, name: str) -> bool:
     return request.query.get(name, "").lower() in ("1", "true")
+
+
+async def send(request: web.Request, response: web.StreamResponse, chunks: Chunks) -> web.StreamResponse:
+    """An error before the first chunk is raised. After it, the client sees the connection break."""
+    async with contextlib.aclosing(chunks):
+        first = await anext(chunks, b"")
+        try:
+            await response.prepare(request)
+            await response.write(first)
+            async for chunk in chunks:
+                await response.write(chunk)
+        except (RaykeeperError, ConnectionError):
+            cut_off(request)
+    return response
+
+
+async def follow(
+    source: ServedRun, look: Callable[[Selection], tuple[LogFile | None, bool]], start: int
+) -> Chunks:
+    """`look` gives the log as it is now, and whether more may come. An empty chunk marks each wait."""
+    while True:
+        log, growing = await source.ask(look)
+        if log is not None and log.size > start:
+            async with contextlib.aclosing(source.archive.stream(log, start)) as chunks:
+                async for chunk in chunks:
+                    start += len(chunk)
+                    yield chunk
+        if not growing:
+            return
+        yield b""
+        await asyncio.sleep(_POLL)

@@ -28,8 +28,7 @@ from raykeeper.server.api.routes import LIST, LOG, SUMMARY
 from raykeeper.server.api.run_lookup import RunFinder
 from raykeeper.server.api.served_run import ServedRun, json_reply, tag_in
 from raykeeper.server.async_archive import AsyncArchive
-from raykeeper.server.gateway.cache import HistoryCache, as_archived
-from raykeeper.server.gateway.earlier_runs import EarlierRuns
+from raykeeper.server.gateway.earlier_runs import EarlierRuns, HistoryCache, as_archived
 from raykeeper.server.gateway.fallback import ArchiveFallback
 from raykeeper.server.gateway.proxy import DashboardProxy, accept, hang_up, is_websocket, join, relay
 from raykeeper.server.gateway.scope import ClusterScope

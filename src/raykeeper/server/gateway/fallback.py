@@ -16,7 +16,7 @@ from aiohttp import ClientResponse, web
 from raykeeper.raycompat.api.auth import offered_token
 from raykeeper.raycompat.api.log_api import OLD_FAILURE
 from raykeeper.raycompat.state.schemas import Row
-from raykeeper.server.gateway.cache import HistoryCache
+from raykeeper.server.gateway.earlier_runs import HistoryCache
 from raykeeper.server.gateway.proxy import DashboardProxy, relay
 from raykeeper.server.gateway.scope import ClusterScope
 from raykeeper.server.listener import is_this_machine

@@ -5,8 +5,7 @@ from __future__ import annotations
 from aiohttp import web
 
 from raykeeper.server.pages.files import files_page, output_redirect
-from raykeeper.server.pages.find import find_page
-from raykeeper.server.pages.indexes import jobs_page, runs_page
+from raykeeper.server.pages.indexes import find_page, jobs_page, runs_page
 from raykeeper.server.pages.rendering import asset, with_error_page
 from raykeeper.server.pages.run import run_page
 from raykeeper.server.pages.search import search_page

@@ -1,9 +1,13 @@
-"""Templates, the policy that every page is sent with, and error pages."""
+"""Templates and their filters, the policy that every page is sent with, and error pages.
+
+Times are in the server's zone, like those of the command line.
+"""
 
 from __future__ import annotations
 
 import functools
 import time
+from datetime import datetime
 from importlib import resources
 
 import jinja2
@@ -12,9 +16,18 @@ from aiohttp.typedefs import Handler
 from markupsafe import Markup
 
 from raykeeper.errors import RaykeeperError, RefError, StoreError, UsageError
-from raykeeper.server.pages import formats, links
+from raykeeper.host.escapes import uncoloured
+from raykeeper.server.pages import links
 from raykeeper.server.pages.ansi import painted, spelled
-from raykeeper.wording import counted, memory_text, size_text
+from raykeeper.wording import counted, duration_text, memory_text, size_text
+
+_TONES = {
+    "good": ("succeeded",),
+    "busy": ("live", "running"),
+    "warn": ("silent", "pending", "cut off", "warning"),
+    "bad": ("failed", "died", "failure"),
+}
+_LONGEST_GIST = 160
 
 _POLICY = (
     "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -27,6 +40,34 @@ _FAILURES = (
     (StoreError, 503, "The archive cannot be reached"),
     (RaykeeperError, 500, "The archive cannot be read"),
 )
+
+
+def clock(seconds: float | None, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
+    try:
+        return datetime.fromtimestamp(seconds).astimezone().strftime(pattern) if seconds else ""
+    except (ValueError, OverflowError, OSError):
+        return ""
+
+
+def duration(seconds: float) -> str:
+    return duration_text(seconds, most_units=2)
+
+
+def ago(seconds: float) -> str:
+    return f"{duration_text(time.time() - seconds)} ago" if seconds else ""
+
+
+def tone(state: str) -> str:
+    return next((name for name, states in _TONES.items() if state.lower() in states), "plain")
+
+
+def gist(message: str) -> str:
+    """The line to read first: a traceback's exception, or else the start."""
+    lines = [line for line in uncoloured(message).splitlines() if line.strip()] or [""]
+    frames = [at for at, line in enumerate(lines) if line.startswith('  File "')]
+    after = [line for line in lines[frames[-1] :] if not line.startswith(" ")] if frames else []
+    line = (after or lines)[0].strip()
+    return line if len(line) <= _LONGEST_GIST else f"{line[:_LONGEST_GIST].rsplit(' ', 1)[0]}…"
 
 
 def _as_text(value: object) -> object:
@@ -46,16 +87,16 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.globals.update(links=links, zone=lambda: time.strftime("%Z"))
 _TEMPLATES.filters.update(
-    ago=formats.ago,
-    clock=formats.clock,
+    ago=ago,
+    clock=clock,
     counted=counted,
-    duration=formats.duration,
-    gist=formats.gist,
+    duration=duration,
+    gist=gist,
     memory=memory_text,
     painted=painted,
     size=size_text,
     thousands="{:,}".format,
-    tone=formats.tone,
+    tone=tone,
 )
 
 

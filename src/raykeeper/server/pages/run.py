@@ -17,7 +17,7 @@ from raykeeper.history.state.run_state import RunState
 from raykeeper.history.timeline import TimelineEvent, timeline
 from raykeeper.raycompat.state.schemas import Row, has_ended
 from raykeeper.server.pages import table_rows
-from raykeeper.server.pages.chart import lay_out
+from raykeeper.server.pages.charts import lay_out
 from raykeeper.server.pages.files import by_interest, machines
 from raykeeper.server.pages.rendering import page
 from raykeeper.server.pages.requests import PAGE_ROWS, ListPage, in_run, number_in, paged

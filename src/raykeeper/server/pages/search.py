@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from raykeeper.errors import UsageError
 from raykeeper.history.search.query import Query, Syntax
-from raykeeper.server.async_archive import ARCHIVE
+from raykeeper.server.async_archive import ARCHIVE, in_thread
 from raykeeper.server.pages.ansi import AnsiRenderer
 from raykeeper.server.pages.files import machines
 from raykeeper.server.pages.links import file_url, with_query
@@ -21,7 +21,6 @@ from raykeeper.server.pages.rendering import page
 from raykeeper.server.pages.requests import in_run, number_in
 from raykeeper.server.search_process.messages import FileStart, FoundLine
 from raykeeper.server.search_process.searcher import SEARCHER, SearchResults
-from raykeeper.server.threads import in_thread
 
 _MOST_CONTEXT = 5
 _SYNTAXES = {"fixed": "Plain text", "extended": "Regex (grep -E)", "basic": "Basic regex (grep)"}

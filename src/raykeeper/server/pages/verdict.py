@@ -16,8 +16,8 @@ from raykeeper.history.model import Gap
 from raykeeper.history.record_streams import host_samples, recorded_exits
 from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Selection
+from raykeeper.server.pages.charts import MemoryPlot, plot_memory
 from raykeeper.server.pages.links import log_url
-from raykeeper.server.pages.memory_plot import MemoryPlot, plot_memory
 
 MOST_FINDINGS = 10
 

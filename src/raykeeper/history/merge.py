@@ -1,4 +1,4 @@
-"""The lines of thousands of logs at once, with little of each in memory.
+"""Several logs as one, in order of time. No line is left out, and none passes another of its own log.
 
 The archive gives a log by the frame, and a frame is too large to hold for each log and too costly to
 fetch again for each page. So what has been fetched and is not yet due waits in a temporary file.
@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import heapq
 import io
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 from raykeeper.archive.generations import Generation
 from raykeeper.archive.records import MAX_FRAME
 from raykeeper.errors import DamageError, RaykeeperError
+from raykeeper.history.line_times import LineClock, NodeTimeZones
+from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.state.run_state import TaskLog
 
@@ -163,3 +167,35 @@ class _Marks:
 
     def written_by(self, offset: int) -> float:
         return self._times[bisect.bisect_right(self._offsets, offset)]
+
+
+class MergedLogs:
+    """The lines of several logs in order of time.
+
+    `damage` and `zones.guessed` are complete once the lines have been read.
+    """
+
+    def __init__(self, parts: Sequence[LogPart], directories: Sequence[LogDirectory]) -> None:
+        self.damage: list[str] = []
+        self._parts = [part for part in parts if part.size]
+        self.zones = NodeTimeZones(directories, [part.log for part in self._parts])
+
+    def lines(self) -> Generator[tuple[LogFile, bytes], None, None]:
+        """Each line ends with a newline. A very long one comes in fragments, with nothing between them."""
+        with LogSpool() as spool:
+            timed = [self._timed(LineSource(part, spool, self.damage)) for part in self._parts]
+            # Ties go to the earlier log, so lines that are given one time stay together.
+            for _, log, line in heapq.merge(*timed, key=itemgetter(0)):
+                yield log, line
+
+    def _timed(self, source: LineSource) -> Iterator[tuple[float, LogFile, bytes]]:
+        log = source.part.log
+        clock = LineClock(lambda: self.zones.offset(log.place), source.lines_ahead, log.run)
+        time, whole = 0.0, True
+        for written, line in source.lines():
+            if whole:
+                time = clock.place(line, written)
+            whole = line.endswith(b"\n")
+            yield time, log, line
+        if not whole:
+            yield time, log, b"\n"

@@ -1,17 +1,29 @@
-"""When each line of one log was written, going by its own stamp and by the collector's marks."""
+"""When each line of a log was written, going by its own stamp and by the collector's marks.
+
+Ray stamps most lines in local time and never says which, so each node's zone is worked out too.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 
+from raykeeper.errors import DamageError
+from raykeeper.history.logdir import LogDirectory
+from raykeeper.history.logfile import LogFile
+from raykeeper.raycompat.logs.layout import parse_log_name
 from raykeeper.raycompat.logs.line_stamps import (
+    LOG_WITH_A_UNIX_TIME,
     LineStamp,
     leaves_a_traceback_open,
     looks_like_a_continuation,
+    offset_at_the_end,
     offset_between,
     session_start,
     stamp_of,
+    stated_utc_offset,
 )
 
 _DAY = 86400
@@ -19,6 +31,9 @@ _DAY = 86400
 _NEXT_FLUSH = 5.0
 # No clock is out by this much between two lines, or between a line and its file. Its zone has changed.
 _JUMP = 600.0
+
+_SAMPLE = 128 << 10
+_MOST_SAMPLED = 8
 
 
 class LineClock:
@@ -82,3 +97,44 @@ class LineClock:
             time -= self._offset
         # A date in the future is data, unless a copy has reset the file's time to before the run.
         return None if self._run_start - _DAY < written < time - _DAY else time
+
+
+class NodeTimeZones:
+    """The offset from UTC of each node's time stamps."""
+
+    def __init__(self, directories: Sequence[LogDirectory], logs: Sequence[LogFile]) -> None:
+        self.guessed: set[str] = set()  # The places that needed a zone, and were given the usual one.
+        places = {log.place for log in logs}
+        found = {one.name: utc_offset_of(one) for one in directories if one.name in places}
+        self._known = {place: offset for place, offset in found.items() if offset is not None}
+        self.usual = max(counts := Counter(self._known.values()), key=counts.__getitem__, default=0)
+
+    def offset(self, place: str) -> int:
+        """Seconds east of UTC."""
+        if place not in self._known:
+            self.guessed.add(place)
+        return self._known.get(place, self.usual)
+
+
+def utc_offset_of(directory: LogDirectory) -> int | None:
+    """Seconds east of UTC, if its logs show that."""
+    logs = [log for log in directory.logs if log.size]
+    for log in logs:
+        if log.name == LOG_WITH_A_UNIX_TIME and (offset := stated_utc_offset(_sample(log, 0))) is not None:
+            return offset
+    logs.sort(key=lambda log: parse_log_name(log.name).kind not in ("raylet", "gcs_server"))
+    offsets = map(_offset_at_the_end, logs[:_MOST_SAMPLED])
+    return next((offset for offset in offsets if offset is not None), None)
+
+
+def _offset_at_the_end(log: LogFile) -> int | None:
+    return offset_at_the_end(_sample(log, -1), log.generations[-1].age_order[0])
+
+
+def _sample(log: LogFile, which: int) -> bytes:
+    """The log's start (0) or its end (-1). Damage is reported by reading it, if it is among those merged."""
+    generation = log.generations[which]
+    start = max(0, generation.size - _SAMPLE) if which else 0
+    with contextlib.suppress(DamageError):
+        return b"".join(log.reader.read(generation, start, start + _SAMPLE))
+    return b""
