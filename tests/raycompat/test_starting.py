@@ -17,6 +17,7 @@ from raykeeper.raycompat.process.environment import (
 )
 from raykeeper.raycompat.process.options import StartOptions, private_head_options
 from raykeeper.raycompat.process.ports import ports_spoken_for, ports_to_choose, start_arguments
+from raykeeper.raycompat.process.recognition import has_ray_start, ray_stop_arguments
 from raykeeper.raycompat.process.start_errors import daemon_logs, start_error, start_warnings
 
 
@@ -73,7 +74,9 @@ def test_driver_environment(environ: dict[str, str], in_config: bool, name: str,
     private = private_environment(
         environ, root=Path("/r"), token_file=Path("/r/token"), usage_stats=in_config
     )
-    driver = command_environment(private, socket=Path("/r/socket"), wrappers=Path("/r/shim"))
+    driver = command_environment(
+        private, socket=Path("/r/socket"), wrappers=Path("/r/shim"), needs_shim=False
+    )
     assert driver.get(name) == value
 
 
@@ -153,3 +156,33 @@ def test_only_complaints_are_repeated_after_a_start() -> None:
         "2026-01-01 10:00:00,000\tERROR services.py:2 -- Failed to start the dashboard \n"
     )
     assert start_warnings(output) == ["Failed to start the dashboard"]
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("ray status || ray start --head", True),
+        ('if ! ray status; then\n  "$VENV"/bin/ray start --head\nfi', True),
+        ('echo "starting" && ray  start --head', True),
+        ("# ray start --head\nray status", False),
+        ('ray status || { echo "Run ray start first"; exit 1; }', False),
+        ("echo run ray start first", False),
+        ("python xray start", False),
+    ],
+)
+def test_a_script_that_starts_ray_itself(script: str, expected: bool) -> None:
+    assert has_ray_start(script) is expected
+
+
+@pytest.mark.parametrize(
+    ("command", "again"),
+    [
+        ("/v/bin/python3 /v/bin/ray stop -f", "/v/bin/python3 -m ray.scripts.scripts stop -f"),
+        ("python -I -m ray.scripts.scripts stop", "python -m ray.scripts.scripts stop"),
+        ("python /v/bin/ray job stop raysubmit_1", None),
+        ("timeout 20 /v/bin/ray stop", None),
+        ("python train.py stop", None),
+    ],
+)
+def test_the_process_of_a_ray_stop(command: str, again: str | None) -> None:
+    assert ray_stop_arguments(command.split()) == (again and again.split())

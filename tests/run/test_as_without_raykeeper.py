@@ -199,3 +199,16 @@ def test_the_command_is_an_ordinary_job_of_an_interactive_shell(quick: Runs, ter
     assert quick.archived(COMMAND_OUT) == (
         b"ttys [True, True, True] (132, 50)\ngot ONE\nresized\ngot TWO\ninterrupted by 0\n"
     )
+
+
+def test_a_slow_filter_behind_the_command_finishes(runs: Runs) -> None:
+    filter_ = "while read line; do sleep 0.3; echo $line; done"
+    done = runs.run("--", "bash", "-c", f"exec > >({filter_}); seq 6")
+    assert done.stdout.split() == [b"1", b"2", b"3", b"4", b"5", b"6"]
+
+
+def test_the_locale_is_the_users_and_not_pythons(runs: Runs) -> None:
+    runs.environ = {
+        name: value for name, value in runs.environ.items() if not name.startswith(("LC_", "LANG"))
+    }
+    assert runs.run("--", "sh", "-c", "echo ${LC_CTYPE-unset}").stdout == b"unset\n"

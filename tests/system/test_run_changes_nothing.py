@@ -69,6 +69,14 @@ _LONG = {
         status=1,
         cause="user-exception",
     ),
+    "it starts Ray unless it finds one": Script(
+        f"""#!/bin/bash
+        [ -x "$(command -v ray)" ] || exit 9
+        ray status >/dev/null 2>&1 || {_RAY_START} --resources '{{"x": 3}}' >&2
+        python -c 'import ray; ray.init("auto"); print(ray.cluster_resources()["x"])'
+        """,
+        "3.0\n",
+    ),
     "sizes and settings": Script(
         f"""
         import ray
@@ -208,21 +216,25 @@ def test_a_script_finds_a_cluster_and_stops_only_its_own(network):
     host.run(*_RAY_START.split(), "--include-dashboard=false")
     network.env["THEIR_TOKEN"] = network.env["RAY_AUTH_TOKEN"]
     theirs = {process.pid for process in host.processes("raylet/raylet") + host.processes("gcs_server")}
+    step = "ray start --head --port 6390 --dashboard-agent-listen-port 0 --object-store-memory 100000000"
+    host.run("tee", "another_step.sh", stdin=step)
     script = """
         export RAY_TMPDIR=/tmp
         python -c 'import ray; ray.init("auto"); print(ray.cluster_resources()["CPU"])'
         theirs='import ray; ray.init("127.0.0.1:6379"); print(ray.cluster_resources()["CPU"])'
         RAY_AUTH_TOKEN=$THEIR_TOKEN python -c "$theirs"
-        ray start --head --port 6390 --dashboard-agent-listen-port 0 --object-store-memory 100000000 >&2
+        sh another_step.sh >&2
         sh -c 'PYTHONPATH= ray stop --force' >&2
         PATH=${PATH#*:} PYTHONPATH= ray stop --force >&2
+        PATH=${PATH#*:} PYTHONPATH= timeout 60 ray stop --force >&2 || echo caught
     """
 
     done = host.run(
         "raykeeper", "run", "--num-cpus=7", "--include-dashboard=false", "--", "bash", "-c", script
     )
 
-    assert done.stdout == "7.0\n2.0\n"
+    assert done.stdout == "7.0\n2.0\ncaught\n"
+    assert "only the command's own was stopped" in done.stderr
     assert host.path("/tmp/ray/ray_current_cluster").read_text().endswith(":6379")
     assert theirs <= {process.pid for process in host.processes()}
     assert json.loads(host.run("raykeeper", "why", "--json").stdout)["findings"] == []

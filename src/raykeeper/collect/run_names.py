@@ -8,8 +8,7 @@ from pathlib import Path
 
 from raykeeper.archive.keys import cluster_name_from
 from raykeeper.host.files import open_folder, open_regular
-from raykeeper.raycompat.logs.layout import SESSION_NAME
-from raykeeper.raycompat.shim.command_clusters import RUN_MARKER
+from raykeeper.raycompat.logs.layout import RUN_MARKER, SESSION_NAME
 
 _LONGEST_MARKER = 100
 

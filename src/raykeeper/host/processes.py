@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import select
 import signal
 import time
 from collections import defaultdict
@@ -105,6 +106,18 @@ def open_files(pid: int) -> Iterator[str]:
         for fd in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):
                 yield os.readlink(f"/proc/{pid}/fd/{fd}")
+
+
+def input_has_ended(process: Process) -> bool:
+    """Whether its standard input is a pipe, other than ours, that nobody can write to any more."""
+    path = f"/proc/{process.pid}/fd/0"
+    with contextlib.suppress(OSError):
+        if (name := os.readlink(path)).startswith("pipe:") and name != os.readlink("/proc/self/fd/0"):
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+                poll = select.poll()
+                poll.register(pipe, select.POLLHUP)
+                return bool(poll.poll(0))
+    return False
 
 
 def cpu_demand(pid: int) -> float:

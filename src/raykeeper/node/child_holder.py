@@ -12,14 +12,11 @@ from pathlib import Path
 from raykeeper.errors import RaykeeperError
 from raykeeper.host import processes
 from raykeeper.host.processes import Process
+from raykeeper.node.guard import Guard
 from raykeeper.node.holder import NodeHolder
 from raykeeper.node.plan import NodePlan
 from raykeeper.node.state_files import NodeRecord, SlotRecord
 from raykeeper.raycompat.process.lifecycle import session_dirs, stop_gracefully
-
-# Leads Ray's process group, and kills it when its input ends, which is when this process has died
-# without stopping Ray. It is a shell so that it is tiny and `pkill raykeeper` misses it.
-_GUARD = 'trap "" HUP INT TERM; read _; rm -f -- "$1"; kill -s KILL 0'
 
 
 class ChildHolder(NodeHolder):
@@ -32,7 +29,7 @@ class ChildHolder(NodeHolder):
         super().__init__(temp_dir, temp_dir / ".raykeeper-ray-output", SlotRecord(archive=archive))
         self._secret = secret
         self._spare = spare
-        self._lifeline: int | None = None
+        self._guard: Guard | None = None
         self._command = 0
         self._exits: dict[int, int] = {}
         self._earlier_sessions: list[Path] = []
@@ -43,18 +40,8 @@ class ChildHolder(NodeHolder):
             (os.POSIX_SPAWN_OPEN, 1, str(self.output), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
             (os.POSIX_SPAWN_DUP2, 1, 2),
         ]
-        watched, self._lifeline = os.pipe()
-        try:
-            group = os.posix_spawn(
-                "/bin/sh",
-                ["sh", "-c", _GUARD, "guard", str(self._secret)],
-                {"PATH": os.pathsep.join([os.defpath, *os.get_exec_path()])},
-                file_actions=[(os.POSIX_SPAWN_DUP2, watched, 0), *streams],
-                setpgroup=0,
-            )
-        finally:
-            os.close(watched)
-        if guard := processes.observe(group):
+        self._guard = Guard(self._secret)
+        if guard := processes.observe(self._guard.pid):
             remember(guard)
         try:
             self._command = os.posix_spawn(
@@ -62,7 +49,7 @@ class ChildHolder(NodeHolder):
                 list(argv),
                 plan.environment,
                 file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0), *streams],
-                setpgroup=group,
+                setpgroup=self._guard.pid,
                 setsigmask=(),
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTERM),
             )
@@ -93,9 +80,9 @@ class ChildHolder(NodeHolder):
         if patience:
             stop_gracefully(self.family(node), patience)
         survivors = processes.kill_descendants(self._spare)
-        if self._lifeline is not None:
-            os.close(self._lifeline)
-            self._lifeline = None
+        if self._guard:
+            self._guard.close()
+            self._guard = None
         return survivors
 
     def find_session(self, node: NodeRecord, plan: NodePlan) -> Path | None:

@@ -1,4 +1,4 @@
-"""The Ray nodes that a command starts for itself: gives each a place in the run, and ends it in order.
+"""The Ray nodes that a command starts for itself: gives each its settings and a place in the run.
 
 The requests come from `raycompat/shim/command_clusters.py`, one JSON line on each connection.
 """
@@ -9,14 +9,11 @@ import contextlib
 import json
 import math
 import os
-import signal
 import socket
 import struct
-import subprocess
 import threading
-import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -26,15 +23,16 @@ from raykeeper.errors import RaykeeperError
 from raykeeper.host import processes
 from raykeeper.host.ports import PortClaim
 from raykeeper.host.processes import Process
-from raykeeper.node.journal import Journal
+from raykeeper.node.reported_nodes import ReportedNode, ReportedNodes
 from raykeeper.raycompat import export_switch
-from raykeeper.raycompat.logs.layout import LOGS, STOPPED_BY_COMMAND, default_temp_dir, new_session_name
+from raykeeper.raycompat.logs.layout import LOGS, default_temp_dir, new_session_name
 from raykeeper.raycompat.process import environment, lifecycle
 from raykeeper.raycompat.process.install import parse_version
 from raykeeper.raycompat.process.options import StartOptions
 from raykeeper.raycompat.process.ports import ports_to_choose, start_arguments
-from raykeeper.raycompat.process.recognition import is_ray_start
+from raykeeper.raycompat.process.recognition import has_ray_start, is_ray_start
 from raykeeper.raycompat.shim.command_clusters import ON_DEMAND
+from raykeeper.run.command import shell_scripts_above
 from raykeeper.run.recording import RunRecording
 from raykeeper.run.workspace import Workspace
 
@@ -42,10 +40,6 @@ _POLL_SECONDS = 0.1
 # A command usually ends with its driver, and then its end is to be recorded before Ray's.
 _ORPHAN_SECONDS = 0.3
 _REQUEST_SECONDS = 5
-# Kills the process groups on its last line when its input ends, which is when the keeper has died.
-_GUARD = (
-    'trap "" HUP INT TERM; while read line; do groups=$line; done; rm -f -- "$1"; kill -s KILL -- $groups'
-)
 
 
 class _Start(msgspec.Struct, tag="Start"):
@@ -106,16 +100,6 @@ class NodeOptions:
     ignored_signals: Collection[int]
 
 
-@dataclass(eq=False)
-class _Node:
-    owner: Process | None  # The process that it ends with.
-    session: Path | None = None
-    daemons: list[Process] = field(default_factory=list)  # Each leads a session and a process group.
-    ports: PortClaim | None = None
-    orphaned_at: float | None = None
-    is_stopping: bool = False
-
-
 class CommandNodes:
     """The keeper's end of the shim. `home` is the session dir that names the run, and has its output."""
 
@@ -126,12 +110,9 @@ class CommandNodes:
         self._workspace = workspace
         self._recording = recording
         self._options = options
-        self._say = say
-        self._nodes: dict[int, _Node] = {}
-        self._started = self._clusters = 0
+        self._clusters = 0
         self._demanded: PortClaim | None = None
         self._has_run_ray_start = False
-        self._guarded = ""
         self._serving, self._closed = threading.Lock(), threading.Event()
         try:
             self.home.mkdir()
@@ -146,29 +127,23 @@ class CommandNodes:
             ) from error
         self._listener.listen(socket.SOMAXCONN)
         self._listener.settimeout(_POLL_SECONDS)
-        watched, self._guard = os.pipe()
-        guard = ["/bin/sh", "-c", _GUARD, "guard", str(workspace.token_file)]
-        subprocess.Popen(guard, stdin=watched, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        os.close(watched)
+        self.nodes = ReportedNodes(
+            workspace.token_file, recording.last_look, workspace.adopt_socket_dirs, say
+        )
         recording.hold(self.home)
         threading.Thread(target=self._serve, name="command-nodes", daemon=True).start()
-
-    def has(self, process: Process) -> bool:
-        """Whether it is one of Ray's daemons or workers."""
-        return any(process.session == one.pid for node in self._nodes.copy().values() for one in node.daemons)
 
     def stop(self, spare: Collection[Process], patience: float = math.inf) -> None:
         """End every Ray process that is left, but for the subtrees of `spare`."""
         self._closed.set()
         with self._serving:
             self._listener.close()
-        self._stop(processes.descendants(spare), patience)
-        processes.kill_descendants(spare)
+        self.nodes.stop(spare, patience)
 
     def _serve(self) -> None:
         while not self._closed.is_set():
             with self._serving, contextlib.suppress(OSError, msgspec.MsgspecError, RaykeeperError, KeyError):
-                self._clear_up(_ORPHAN_SECONDS)
+                self.nodes.clear_up(_ORPHAN_SECONDS)
                 with self._listener.accept()[0] as connection:
                     connection.settimeout(_REQUEST_SECONDS)
                     with connection.makefile("rb") as lines:
@@ -178,25 +153,25 @@ class CommandNodes:
                     connection.sendall(json.dumps(reply).encode() + b"\n")
 
     def _answer(self, request: _Request) -> object:
+        nodes = self.nodes.by_number
         match request:
             case _Start():
                 return self._place(request)
             case _Daemon(node, pid):
-                self._nodes[node].daemons += filter(None, [processes.observe(pid)])
-                self._tell_guard()
+                self.nodes.add_daemon(node, pid)
             case _Started(node, session):
-                self._nodes[node].session = Path(session)
+                nodes[node].session = Path(session)
             case _Join(session):
                 return export_switch.driver_variables(Path(session))
             case _Stop(node):
-                self._note_stop(list(self._nodes.values()) if node is None else [self._nodes[node]])
+                self.nodes.note_stop(nodes.values() if node is None else [nodes[node]])
             case _Demand(pid):
                 return self._how_to_start(pid)
         return True
 
     def _place(self, request: _Start) -> dict[str, object]:
-        self._clear_up(0)
-        node = _Node(processes.observe(request.pid) if request.ends_with_its_starter else None)
+        self.nodes.clear_up(0)
+        node = ReportedNode(processes.observe(request.pid) if request.ends_with_its_starter else None)
         overrides: dict[str, object] = {}
         defaults: dict[str, object] = {}
         if request.address is None:
@@ -218,10 +193,8 @@ class CommandNodes:
         variables = export_switch.switch_variables(
             StartOptions(tuple(words)), request.environ, lambda: parse_version(request.version)
         )
-        self._started += 1
-        self._nodes[self._started] = node
         return {
-            "node": self._started,
+            "node": self.nodes.add(node),
             "overrides": overrides,
             "defaults": defaults,
             "environ": variables,
@@ -247,10 +220,12 @@ class CommandNodes:
         return {"temp_dir": str(temp_dir), "session_name": session.name}
 
     def _how_to_start(self, pid: int) -> dict[str, object] | None:
-        """A command that runs `ray start` itself is waiting for that, or for its end."""
+        """A command that runs `ray start` itself is asking whether to, or waiting for that or for its end."""
         asker = processes.observe(pid)
         is_starting = any(is_ray_start(processes.arguments_of(one.pid)) for one in processes.descendants())
-        if self._has_run_ray_start or is_starting or asker is None or self.has(asker):
+        if self._has_run_ray_start or is_starting or asker is None or self.nodes.has(asker):
+            return None
+        if any(map(has_ray_start, shell_scripts_above(asker))):
             return None
         names = ports_to_choose(StartOptions(), os.environ)
         self._demanded = PortClaim(len(names))
@@ -261,53 +236,6 @@ class CommandNodes:
             "address_file": str(lifecycle.address_file_in(self._workspace.temp_dir)),
         }
 
-    def _note_stop(self, nodes: Collection[_Node]) -> None:
-        """Record the intent first, so that `why` need not guess. A node that has failed is left out."""
-        nodes = [node for node in nodes if not node.is_stopping]
-        if nodes:
-            self._recording.last_look()
-        for node in nodes:
-            node.is_stopping = True
-            self._workspace.adopt_socket_dirs(one.pid for one in _family(node))
-            vital = {one.name: one for one in node.daemons if one.name in ("raylet", "gcs_server")}
-            if "raylet" in vital and all(map(processes.is_running, vital.values())):
-                journal = Journal({}, self._say)
-                journal.session_dir = node.session
-                reason = "The command stopped the node."
-                journal.note(STOPPED_BY_COMMAND, reason, aloud=False, raylet_pid=vital["raylet"].pid)
-
-    def _clear_up(self, patience: float) -> None:
-        """End the nodes whose owners have been gone so long, and forget those that have ended."""
-        now = time.monotonic()
-        for number, node in list(self._nodes.items()):
-            if node.owner and not processes.is_running(node.owner):
-                node.orphaned_at = node.orphaned_at or now
-            is_due = node.orphaned_at is not None and now - node.orphaned_at >= patience
-            has_ended = node.session and not any(map(processes.is_running, node.daemons))
-            if is_due or has_ended:
-                if not has_ended:
-                    self._note_stop([node])
-                self._stop(_family(node), math.inf)
-                for process in _family(node):
-                    processes.send(process, signal.SIGKILL)
-                if node.ports:
-                    node.ports.release()
-                del self._nodes[number]
-        self._tell_guard()
-
-    def _stop(self, family: Collection[Process], patience: float) -> None:
-        self._workspace.adopt_socket_dirs(one.pid for one in family)
-        if patience:
-            lifecycle.stop_gracefully(family, patience)
-
-    def _tell_guard(self) -> None:
-        """It must forget a daemon that has ended, whose pid may go to a stranger."""
-        daemons = (one for node in self._nodes.values() for one in node.daemons if processes.is_running(one))
-        if (groups := " ".join(f"-{one.pid}" for one in daemons)) != self._guarded:
-            self._guarded = groups
-            with contextlib.suppress(OSError):
-                os.write(self._guard, f"{groups}\n".encode())
-
 
 def _is_within_reach(request: _Request, connection: socket.socket) -> bool:
     """We can end only our descendants, by pids that mean the same here. Others run Ray as without us."""
@@ -315,9 +243,3 @@ def _is_within_reach(request: _Request, connection: socket.socket) -> bool:
         return True
     pid = struct.unpack_from("i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
     return pid == request.pid and any(process.pid == pid for process in processes.descendants())
-
-
-def _family(node: _Node) -> list[Process]:
-    """Our descendants in its daemons' sessions."""
-    sessions = {daemon.pid for daemon in node.daemons}
-    return [process for process in processes.descendants() if process.session in sessions]

@@ -15,6 +15,8 @@ import signal
 from collections.abc import Callable, Collection, Mapping
 from typing import NoReturn
 
+import psutil
+
 from raykeeper.host.processes import die_with_parent
 from raykeeper.run.command import Command, CommandNotExecutableError, CommandNotFoundError
 
@@ -45,6 +47,7 @@ class CommandProcess:
                 os.dup2(stdout, 1)
                 os.dup2(stderr, 2)
                 _restore_signals(signal_mask)
+                _restore_locale(environ)
                 _become(command, environ, say)
             finally:
                 os._exit(1)
@@ -63,6 +66,12 @@ def _restore_signals(mask: Collection[int]) -> None:
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _restore_locale(environ: dict[str, str]) -> None:
+    """In the C locale, Python has set this variable for itself."""
+    environ.pop("LC_CTYPE", None)
+    environ |= {name: value for name, value in psutil.Process().environ().items() if name == "LC_CTYPE"}
 
 
 def _become(command: Command, environ: Mapping[str, str], say: Callable[[str], None]) -> NoReturn:

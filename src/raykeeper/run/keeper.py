@@ -40,10 +40,12 @@ from raykeeper.run.signals import (
 )
 from raykeeper.run.slurm import interfaces
 from raykeeper.run.slurm.worker_pool import WorkerPool
+from raykeeper.run.stop_watch import other_rays, watch_for_ray_stop
 from raykeeper.run.workspace import Workspace
+from raykeeper.threads import in_background
 
-# A `tee` behind the command needs a moment to finish by itself.
-_LINGER_SECONDS = 0.5
+_LINGER_SECONDS = 0.5  # For whatever the command leaves running to end by itself.
+_FILTER_SECONDS = 10  # For one whose input has ended, as in `> >(gzip > log)`.
 _GRACE_SECONDS = 3
 _LAST_SECONDS = 0.3
 # What a command's status is when SIGTERM or SIGHUP has ended it. Ray's handler exits with SIGTERM's number.
@@ -143,7 +145,10 @@ class Keeper:
                 environ["RAY_USAGE_STATS_ENABLED"] = "0"
         if workers:
             workers.wait_until_joined(self._pause)
-        return session_dir, command_environment(environ, socket=workspace.socket, wrappers=workspace.shim_dir)
+        needs_shim = bool(node_settings(sized) or other_rays())
+        return session_dir, command_environment(
+            environ, socket=workspace.socket, wrappers=workspace.shim_dir, needs_shim=needs_shim
+        )
 
     def _start_head(self, cluster: PrivateNode, options: StartOptions, hosts: Collection[str]) -> StartedNode:
         if (workers := self._workers) is None:
@@ -185,6 +190,7 @@ class Keeper:
         for group in group_by_destination(self._streams):
             self._relays.append(StreamCopier({stream: self._logs[stream] for stream in group}, self._say))
         self._command.begin(environ)
+        in_background(watch_for_ray_stop, self._workspace.socket, self._say)
         while (status := processes.reap().get(self._command.pid)) is None:
             if self._inbox.front_is_gone:
                 self._record_signal(signal.SIGKILL)
@@ -201,8 +207,19 @@ class Keeper:
         is_no_news = status in (0, -signal.SIGINT, -signal.SIGPIPE, 128 + signal.SIGINT)
         self._failed = not is_no_news and self._last_signal != signal.SIGINT
         grace = self._workers.kill_deadline.within(_GRACE_SECONDS) if self._workers else _GRACE_SECONDS
-        processes.terminate(processes.wait_for_exit(self._command_processes(), _LINGER_SECONDS), grace)
+        processes.terminate(self._linger(), grace)
         return status
+
+    def _linger(self) -> list[Process]:
+        """What the command has left running, once its filters have had time to finish."""
+        deadline = time.monotonic() + (0 if self._was_terminated else _FILTER_SECONDS)
+        left = processes.wait_for_exit(self._command_processes(), _LINGER_SECONDS)
+        while time.monotonic() < deadline and any(map(processes.input_has_ended, left)):
+            if signals := self._signals():
+                self._recording.patience.note(signals)
+                break
+            left = processes.wait_for_exit(self._command_processes(), _LINGER_SECONDS)
+        return left
 
     def _wait_for_news(self) -> None:
         workers = self._workers
@@ -296,7 +313,7 @@ class Keeper:
     def _command_processes(self) -> list[Process]:
         """The command and what it started, apart from Ray. A cluster that we started is in our session."""
         outside = (process for process in processes.descendants() if process.session != os.getpid())
-        return [process for process in outside if not (self._nodes and self._nodes.has(process))]
+        return [process for process in outside if not (self._nodes and self._nodes.nodes.has(process))]
 
     def _signals(self) -> list[int]:
         """Those that have come since the last call."""

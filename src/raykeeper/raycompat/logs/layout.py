@@ -20,6 +20,7 @@ COMMAND_ERR = "raykeeper-command.err"
 RAY_START_LOG = "raykeeper-ray-start.log"
 EVENTS_LOG = "raykeeper-events-{host}.log"
 STOPPED_BY_COMMAND = "command-stopped"  # Its event for a node that the command of `run` has stopped.
+RUN_MARKER = ".raykeeper-run"  # In a session dir: the run's name, and how many of its clusters came before.
 # In a temp dir: whoever started this Ray also records it.
 SELF_RECORDED_MARKER = ".raykeeper-recorded"
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from raykeeper.host.owner import PRIVATE_PREFIX
@@ -73,18 +74,32 @@ def path_with_shim(environ: Mapping[str, str]) -> str:
     return os.pathsep.join(filter(None, (SHIM_DIR, path)))  # An empty entry is the working directory.
 
 
-def command_environment(private: Mapping[str, str], *, socket: Path, wrappers: Path) -> dict[str, str]:
-    """For the command of a run. `wrappers` is the directory that holds `ray_wrapper`, named `ray`."""
+def loads_the_shim(python_command: Sequence[str], environ: Mapping[str, str]) -> bool:
+    """Whether a Python that was started so has a run's patches."""
+    options = itertools.takewhile(lambda word: word.startswith("-") and word != "-m", python_command[1:])
+    if any(set(option) & set("IES") for option in options):
+        return False
+    return "RAYKEEPER_RUN" in environ and SHIM_DIR in environ.get("PYTHONPATH", "").split(os.pathsep)
+
+
+def command_environment(
+    private: Mapping[str, str], *, socket: Path, wrappers: Path, needs_shim: bool
+) -> dict[str, str]:
+    """For the command of a run. `wrappers` is the directory that holds `ray_wrapper`, named `ray`.
+
+    The wrapper puts the shim back for a script that sets its own PYTHONPATH. So does a function, for a bash
+    script that has also activated an environment. That changes what `command -v ray` prints, so it is
+    there only if `needs_shim`: if `ray start` or `ray stop` would otherwise do the wrong thing.
+    """
+    function = {"BASH_FUNC_ray%%": f'() {{ {_WITH_SHIM} command ray "$@"; }}'}
     return {
         # Output that waits in a buffer is lost with the machine.
         "PYTHONUNBUFFERED": "1",
         **private,
         "RAYKEEPER_RUN": str(socket),
         "PYTHONPATH": path_with_shim(private),
-        # A script that sets its own PYTHONPATH must not unleash `ray stop`. The wrapper puts the shim back,
-        # and so does the function, for a bash script that has also activated an environment.
         "PATH": os.pathsep.join((str(wrappers), *os.get_exec_path(private))),
-        "BASH_FUNC_ray%%": f'() {{ {_WITH_SHIM} command ray "$@"; }}',
+        **(function if needs_shim else {}),
     }
 
 

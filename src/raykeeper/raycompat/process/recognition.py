@@ -16,6 +16,9 @@ _SCRIPT = re.compile(
     r"|_private/(?:log_monitor|runtime_env/agent/main|workers/(?:default|setup)_worker))\.py"
     r"|ray\.util\.client\.server"
 )
+_RAY_START_COMMAND = re.compile(
+    r"""(?m)^(?![ \t]*(?:echo|printf)[^|&;\n]*$)(?:[^#"'\n]|"[^"\n]*")*?\bray\s+start\b"""
+)
 _IN_LOGS = re.compile(rf"(/(?:.*/)?{SESSION_NAME.pattern})/{LOGS}/.+", re.DOTALL)
 
 
@@ -54,6 +57,22 @@ def is_ray_start(arguments: Sequence[str]) -> bool:
         if os.path.basename(word) == "ray" or word == "ray.scripts.scripts":
             return "start" in arguments[at + 1 : at + 4]
     return False
+
+
+def has_ray_start(shell_script: str) -> bool:
+    """Whether it has that command, outside comments and messages."""
+    return bool(_RAY_START_COMMAND.search(shell_script))
+
+
+def ray_stop_arguments(arguments: Sequence[str]) -> list[str] | None:
+    """If this is the Python of a `ray stop`: the same command, without the interpreter's options."""
+    if not arguments or not os.path.basename(arguments[0]).startswith("python"):
+        return None
+    for at, word in enumerate(arguments[:4]):
+        is_ray = word.endswith("/ray") or word == "ray.scripts.scripts"
+        if is_ray and "stop" in arguments[at + 1 : at + 4] and "job" not in arguments:
+            return [arguments[0], "-m", "ray.scripts.scripts", *arguments[at + 1 :]]
+    return None
 
 
 def stays_after_start(arguments: Sequence[str]) -> bool:

@@ -24,7 +24,7 @@ from typing import Any
 
 VARIABLE = "RAYKEEPER_RUN"  # The run's socket.
 ON_DEMAND = "RAYKEEPER_ON_DEMAND"  # Set in the cluster that was started for whoever looked for one.
-RUN_MARKER = ".raykeeper-run"  # In a session dir: the run's name, and how many of its clusters came before.
+_RUN_MARKER = ".raykeeper-run"  # As in `raycompat/logs/layout.py`.
 _PATIENCE = 30
 _JOBS_IN_A_CLUSTER = 1 << 16
 _RAYS_COMMANDS = "/ray/scripts/scripts.py"
@@ -187,7 +187,7 @@ def _patch_job_ids(ray: Any) -> None:
     def next_job_id() -> object:
         job = count()
         with contextlib.suppress(Exception):
-            with open(os.path.join(worker._global_node.get_session_dir_path(), RUN_MARKER)) as marker:
+            with open(os.path.join(worker._global_node.get_session_dir_path(), _RUN_MARKER)) as marker:
                 earlier_clusters = int(marker.read(100).split()[1])
             return ray.JobID.from_int(job.int() + earlier_clusters * _JOBS_IN_A_CLUSTER)
         return job
