@@ -63,7 +63,7 @@ def command(
     start_first: bool,
     ray_words: tuple[str, ...],
 ) -> None:
-    """Run a command on a private Ray cluster, and keep its logs.
+    """Run a command that uses Ray, keep its logs, and clean up.
 
     On one host, CMD starts Ray as it always does, apart from your other clusters. In a Slurm job of
     several nodes, one cluster spans them. Ray ends with CMD, and the exit status is CMD's. Options

@@ -1,1 +1,1 @@
-"""`run` across a Slurm allocation. docs/architecture.md has the picture."""
+"""`run` across a Slurm allocation."""
