@@ -90,7 +90,7 @@ def test_summaries_tell_who_left(two_drivers, session, record, cli, find, monkey
         cli("import", session.temp_dir)
     else:
         record().stop()
-    monkeypatch.setattr(reader, "_end_of", pytest.fail)
+    monkeypatch.setattr(reader, "_from_logs", pytest.fail)
     assert_that_only_the_first_ended(find().view)
 
 

@@ -5,12 +5,10 @@ Ray stamps most lines in local time and never says which, so each node's zone is
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from raykeeper.errors import DamageError
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
 from raykeeper.raycompat.logs.layout import parse_log_name
@@ -120,21 +118,14 @@ def utc_offset_of(directory: LogDirectory) -> int | None:
     """Seconds east of UTC, if its logs show that."""
     logs = [log for log in directory.logs if log.size]
     for log in logs:
-        if log.name == LOG_WITH_A_UNIX_TIME and (offset := stated_utc_offset(_sample(log, 0))) is not None:
+        if (
+            log.name == LOG_WITH_A_UNIX_TIME
+            and (offset := stated_utc_offset(log.sample(_SAMPLE))) is not None
+        ):
             return offset
     logs.sort(key=lambda log: parse_log_name(log.name).kind not in ("raylet", "gcs_server"))
-    offsets = map(_offset_at_the_end, logs[:_MOST_SAMPLED])
+    offsets = (
+        offset_at_the_end(log.sample(_SAMPLE, of_end=True), log.generations[-1].age_order[0])
+        for log in logs[:_MOST_SAMPLED]
+    )
     return next((offset for offset in offsets if offset is not None), None)
-
-
-def _offset_at_the_end(log: LogFile) -> int | None:
-    return offset_at_the_end(_sample(log, -1), log.generations[-1].age_order[0])
-
-
-def _sample(log: LogFile, which: int) -> bytes:
-    """The log's start (0) or its end (-1). Damage is reported by reading it, if it is among those merged."""
-    generation = log.generations[which]
-    start = max(0, generation.size - _SAMPLE) if which else 0
-    with contextlib.suppress(DamageError):
-        return b"".join(log.reader.read(generation, start, start + _SAMPLE))
-    return b""

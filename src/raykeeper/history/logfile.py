@@ -83,6 +83,29 @@ class LogFile:
     def read(self, tail: int | None = None) -> bytes:
         return b"".join(self.stream(tail))
 
+    def ranges(self, start: int = 0, end: int | None = None) -> Iterator[tuple[Generation, int, int]]:
+        """A byte range that counts through all rotations, as a range of each generation that it touches."""
+        base = 0
+        for part in self.generations:
+            low, high = max(0, start - base), part.size if end is None else min(part.size, end - base)
+            base += part.size
+            if low < high:
+                yield part, low, high
+
+    def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        """The bytes of such a range, up to the end of the first generation that is damaged."""
+        for part in self.ranges(start, end):
+            yield from self.reader.read(*part)
+
+    def sample(self, size: int, *, of_end: bool = False) -> bytes:
+        """Its oldest file's start, or its newest's end. Empty if damaged: whoever reads the log is told."""
+        generation = self.generations[-1 if of_end else 0]
+        start = max(0, generation.size - size) if of_end else 0
+        try:
+            return b"".join(self.reader.read(generation, start, start + size))
+        except DamageError:
+            return b""
+
     def starts(self, tail: int | None, *, end: int | None = None) -> list[int]:
         """Where in each generation the last `tail` lines begin: those before `end` in the newest one."""
         starts = [0 if tail is None else generation.size for generation in self.generations]

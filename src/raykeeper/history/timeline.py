@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, Literal
 
 import msgspec
@@ -116,16 +117,15 @@ def timeline(selection: Selection) -> Timeline:
     for row in node_rows:
         lives[row["node_id"]] = _with_row(lives.get(row["node_id"]) or _unrecorded_life(row, run), row)
     failures = [*_node_deaths(node_rows), *_events(state.events()), *_job_failures(state.rows("jobs").rows)]
-    moments = sorted([*journal, *failures], key=_time)
+    moments = sorted([*journal, *failures], key=attrgetter("time"))
     _apply(moments, lives)
-    moments = sorted([*moments, *_silences(lives.values())], key=_time)
-    times = [*(time for life in lives.values() for time in (life.start, life.end)), *map(_time, moments)]
+    moments = sorted([*moments, *_silences(lives.values())], key=attrgetter("time"))
+    times = [
+        *(time for life in lives.values() for time in (life.start, life.end)),
+        *(one.time for one in moments),
+    ]
     times = [time for time in times if time] or [run.started, run.last_seen]
     return Timeline(min(times), max(times), sorted(lives.values(), key=lambda life: life.start), moments)
-
-
-def _time(moment: TimelineEvent) -> float:
-    return moment.time
 
 
 def _recorded_lives(nodes: Sequence[Node], directory: LogDirectory) -> Iterator[NodeLifetime]:
@@ -173,12 +173,10 @@ def _apply(moments: Iterable[TimelineEvent], lives: dict[str, NodeLifetime]) -> 
 
 def _journal(log: LogFile) -> Iterator[TimelineEvent]:
     """The end of it, if it is long. Anyone may write there, so a line that is no entry is passed over."""
-    data, offset, base = bytearray(), max(0, log.size - _JOURNAL_BYTES), 0
+    data, offset = bytearray(), max(0, log.size - _JOURNAL_BYTES)
     with contextlib.suppress(DamageError):
-        for part in log.generations:
-            for chunk in log.reader.read(part, max(0, offset - base)):
-                data += chunk
-            base += part.size
+        for chunk in log.chunks(offset):
+            data += chunk
     for line in data.splitlines(keepends=True):
         with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
             entry = msgspec.json.decode(line, type=_Entry)

@@ -11,7 +11,7 @@ import contextlib
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -79,12 +79,8 @@ class AsyncArchive:
         """Newest first. The list is shared: do not change it."""
         return await self.cached("runs", lambda archive: archive.runs())
 
-    async def ask(self, question: Callable[[Archive], T]) -> T:
-        """Whatever `question` finds in the archive is its own, so no lock is needed."""
-        return await self._call(lambda: question(Archive(self._store)))
-
     async def cached(self, key: Hashable, question: Callable[[Archive], T]) -> T:
-        """Like `ask`, but callers with the same key share one answer for a second."""
+        """Ask the whole archive. Callers with the same key share one answer for a second."""
         answer = _touch(self._answers, key, _Answer, _ANSWERS)
 
         def work() -> T:
@@ -96,8 +92,8 @@ class AsyncArchive:
         return await self._call(work, answer.lock)
 
     async def resolve(self, ref: str, question: Callable[[Selection], T], within: str | None = None) -> T:
-        """Call `question` on what a REF names."""
-        return await self.ask(lambda archive: question(archive.find(ref, within)))
+        """Call `question` on what a REF names. That is opened for this call alone, so no lock is needed."""
+        return await self._call(lambda: question(Archive(self._store).find(ref, within)))
 
     async def in_run(self, cluster: str, run: str, question: Callable[[Selection], T]) -> T:
         """Call `question` on a whole run, which stays open and up to date between calls."""
@@ -119,29 +115,13 @@ class AsyncArchive:
             self._downloads.acquire(), f"{MOST_DOWNLOADS} logs are being sent. Try again later."
         )
         try:
-            async for piece in self._frames(log, start, end):
+            pieces = log.chunks(start, end)
+            while piece := await self.read(log, lambda _: next(pieces, b"")):
                 for at in range(0, len(piece), _WRITE):
                     yield piece[at : at + _WRITE]
                 del piece
         finally:
             self._downloads.release()
-
-    async def _frames(self, log: LogFile, start: int, end: int | None) -> AsyncIterator[bytes]:
-        offset = 0
-        for generation in log.generations:
-            stop = generation.size if end is None else min(generation.size, end - offset)
-            first = max(0, start - offset)
-            offset += generation.size
-            if first >= stop:
-                continue
-            pieces = log.reader.read(generation, first, stop)
-            while piece := await self.read(log, lambda _: next(pieces, b"")):  # noqa: B023
-                yield piece
-                del piece
-
-    async def tail_start(self, log: LogFile, lines: int) -> int:
-        """The offset at which the last `lines` lines begin."""
-        return sum(await self.read(log, lambda log: log.starts(lines)))
 
     def _current(self, key: RunKey, opened: _Opened) -> Selection:
         if opened.selection is not None and time.monotonic() < opened.stale_at:

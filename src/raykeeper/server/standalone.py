@@ -100,7 +100,7 @@ def create_app(archive: AsyncArchive, access: AccessPolicy, front_end: Path | No
     app = web.Application(middlewares=[guard, plain_errors], client_max_size=_MOST_BODY)
     app[ARCHIVE], app[ACCESS] = archive, access
     app.on_response_prepare.append(_harden)
-    add_front_end(app, front_end)
+    _add_front_end(app, front_end)
     add_ray_api(app)
     add_pages(app)
     return app
@@ -113,7 +113,7 @@ async def _harden(request: web.Request, response: web.StreamResponse) -> None:
     response.headers.setdefault("Cache-Control", "no-store")
 
 
-def add_front_end(app: web.Application, build: Path | None) -> None:
+def _add_front_end(app: web.Application, build: Path | None) -> None:
     # Requests choose among these names, and never make a path.
     files = {p.relative_to(build).as_posix(): p for p in build.rglob("*") if p.is_file()} if build else {}
 

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from raykeeper.archive.catalog import list_runs
@@ -155,16 +156,17 @@ def directory_scopes(store: Store, selection: Selection | None, query: Query) ->
         logs = selection.files()
         for directory in selection.directories():
             own = [log for log in logs if log.reader is directory.reader]
-            if _is_wanted(directory.place, query):
+            if not query.nodes or _nodes_named(directory.place, query.nodes):
                 yield _share(directory, own, query, narrowed=selection.kind not in ("node", "pod"))
         return
     together = _OPENED_TOGETHER_IN_A_BUCKET if store.is_remote else 1
     for view in _views(store, query.cluster) if selection is None else [selection.view]:
-        wanted = [place for place in view.places if _is_wanted(place, query)]
+        wanted = [place for place in view.places if not query.nodes or _nodes_named(place, query.nodes)]
         places = [place for place in wanted if not _is_outside_its_time(view.key.run, place, query)]
         yield DirectoryScope([], [], [], unopened=len(wanted) - len(places))
         for first in range(0, len(places), together):
-            for directory in _open(store, view, places[first : first + together]):
+            batch = places[first : first + together]
+            for directory in fetch_each(store, partial(LogDirectory, store, view.key), batch):
                 yield _share(directory, directory.logs, query, narrowed=False)
 
 
@@ -172,14 +174,6 @@ def _views(store: Store, cluster: str | None) -> Iterator[RunView]:
     for key in sorted(list_runs(store), key=lambda key: (key.run, key.cluster), reverse=True):
         if cluster in (None, key.cluster):
             yield RunView(store, key)
-
-
-def _open(store: Store, view: RunView, places: Sequence[DirectorySummary]) -> list[LogDirectory]:
-    return fetch_each(store, lambda place: LogDirectory(store, view.key, place), places)
-
-
-def _is_wanted(place: DirectorySummary, query: Query) -> bool:
-    return not query.nodes or bool(_nodes_named(place, query.nodes))
 
 
 def _is_outside_its_time(run: str, place: DirectorySummary, query: Query) -> bool:

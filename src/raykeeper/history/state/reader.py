@@ -190,13 +190,9 @@ class StateReader:
 
     def _actor_class(self, log: LogFile) -> str | None:
         worker = log.labels.get("worker", log.name)
-        if worker not in self._classes and parse_log_name(log.name).kind == "worker-output":
-            try:
-                head = b"".join(log.reader.read(log.generations[0], 0, _FIRST_LINES))
-            except DamageError:
-                return None  # Whoever reads that log is told.
-            if name := actor_class_in(head):
-                self._classes[worker] = name
+        is_unread = worker not in self._classes and parse_log_name(log.name).kind == "worker-output"
+        if is_unread and (name := actor_class_in(log.sample(_FIRST_LINES))):
+            self._classes[worker] = name
         return self._classes.get(worker)
 
 
@@ -216,24 +212,11 @@ def _from_logs(directory: LogDirectory) -> list[Row]:
         if parse_log_name(log.name).kind == "raylet":
             # Without all of its end, a driver that left cannot be told from one that was stopped.
             with contextlib.suppress(DamageError):
-                tail = _end_of(log)
+                tail = b"".join(log.chunks(log.size - _RAYLET_TAIL))
                 found.read(log.name, tail, functools.partial(_utc_offset, directory, tail, log.modified))
     return found.rows()
 
 
 def _utc_offset(directory: LogDirectory, tail: bytes, written: float) -> int | None:
-    agent = b""
-    for log in (log for log in directory.logs if log.name == LOG_WITH_A_UNIX_TIME):
-        with contextlib.suppress(DamageError):
-            agent = b"".join(log.reader.read(log.generations[0], 0, _SAMPLE))
+    agent = next((log.sample(_SAMPLE) for log in directory.logs if log.name == LOG_WITH_A_UNIX_TIME), b"")
     return current_utc_offset(agent, tail[-_SAMPLE:], written)
-
-
-def _end_of(log: LogFile) -> bytes:
-    parts: list[bytes] = []
-    skip = log.size - _RAYLET_TAIL
-    for generation in log.generations:
-        if skip < generation.size:
-            parts += log.reader.read(generation, max(0, skip))
-        skip -= generation.size
-    return b"".join(parts)

@@ -18,77 +18,62 @@ from raykeeper.raycompat.api.front_end import (
 )
 from raykeeper.raycompat.api.state_api import reply
 from raykeeper.raycompat.state.schemas import Filter, Row
-from raykeeper.server.api.served_run import ServedRun
+from raykeeper.server.api.served_run import ServedRun, from_run
 
 # Clients refuse a server that names no version, or one from before the job API.
 UNKNOWN_VERSION = {"version": "4", "ray_version": "2.9.0", "ray_commit": ""}
 
 
-async def version(request: web.Request, source: ServedRun) -> web.Response:
-    def question(run: Selection) -> dict[str, Any]:
-        named = {"ray_version": known} if (known := run.run.facts.get("ray_version")) else {}
-        recorded = _document(run, "version")
-        return {**UNKNOWN_VERSION, **named, "session_name": run.id, **recorded}
-
-    return await source.answer(question)
+@from_run
+def version(request: web.Request, source: ServedRun, run: Selection) -> Row:
+    named = {"ray_version": known} if (known := run.run.facts.get("ray_version")) else {}
+    recorded = _document(run, "version")
+    return {**UNKNOWN_VERSION, **named, "session_name": run.id, **recorded}
 
 
-async def metadata(request: web.Request, source: ServedRun) -> web.Response:
-    def question(run: Selection) -> dict[str, Any]:
-        recorded = _document(run, "cluster_metadata")
-        return reply(**{"rayVersion": run.run.facts.get("ray_version"), **camel_case(recorded)})
-
-    return await source.answer(question)
+@from_run
+def metadata(request: web.Request, source: ServedRun, run: Selection) -> Row:
+    recorded = _document(run, "cluster_metadata")
+    return reply(**{"rayVersion": run.run.facts.get("ray_version"), **camel_case(recorded)})
 
 
-async def status(request: web.Request, source: ServedRun) -> web.Response:
-    def question(run: Selection) -> dict[str, Any]:
-        recorded = _document(run, "cluster_status")
-        return reply(clusterStatus=status_for_front_end(recorded.get("clusterStatus")))
-
-    return await source.answer(question)
+@from_run
+def status(request: web.Request, source: ServedRun, run: Selection) -> Row:
+    recorded = _document(run, "cluster_status")
+    return reply(clusterStatus=status_for_front_end(recorded.get("clusterStatus")))
 
 
-async def events(request: web.Request, source: ServedRun) -> web.Response:
+@from_run
+def events(request: web.Request, source: ServedRun, run: Selection) -> Row:
     job = request.query.get("job_id")
-
-    def question(run: Selection) -> dict[str, Any]:
-        grouped = events_by_job(run.view.state().events())
-        return reply(events=grouped) if job is None else reply(jobId=job, events=grouped[source.untag(job)])
-
-    return await source.answer(question)
+    grouped = events_by_job(run.view.state().events())
+    return reply(events=grouped) if job is None else reply(jobId=job, events=grouped[source.untag(job)])
 
 
-async def nodes(request: web.Request, source: ServedRun) -> web.Response:
-    def question(run: Selection) -> dict[str, Any]:
-        resources = _document(run, "node_summary").get("nodeLogicalResources", {})
-        return reply("From the archive.", summary=_nodes(run, []), nodeLogicalResources=resources)
-
-    return await source.answer(question)
+@from_run
+def nodes(request: web.Request, source: ServedRun, run: Selection) -> Row:
+    resources = _document(run, "node_summary").get("nodeLogicalResources", {})
+    return reply("From the archive.", summary=_nodes(run, []), nodeLogicalResources=resources)
 
 
-async def node(request: web.Request, source: ServedRun) -> web.Response:
+@from_run
+def node(request: web.Request, source: ServedRun, run: Selection) -> Row:
     own: list[Filter] = [("node_id", "=", request.match_info["node"])]
-
-    def question(run: Selection) -> dict[str, Any]:
-        for found in _nodes(run, own):
-            return reply("From the archive.", detail={**found, "actors": _actors(run, source, own)})
-        raise RefError(f"Run {run.id} has no node {request.match_info['node']}.")
-
-    return await source.answer(question)
+    for found in _nodes(run, own):
+        return reply("From the archive.", detail={**found, "actors": _actors(run, source, own)})
+    raise RefError(f"Run {run.id} has no node {request.match_info['node']}.")
 
 
-async def actors(request: web.Request, source: ServedRun) -> web.Response:
-    return await source.answer(lambda run: reply("From the archive.", actors=_actors(run, source, [])))
+@from_run
+def actors(request: web.Request, source: ServedRun, run: Selection) -> Row:
+    return reply("From the archive.", actors=_actors(run, source, []))
 
 
-async def actor(request: web.Request, source: ServedRun) -> web.Response:
-    def question(run: Selection) -> dict[str, Any]:
-        for found in _actors(run, source, [("actor_id", "=", request.match_info["actor"])]).values():
-            return reply("From the archive.", detail=found)
-        raise RefError(f"Run {run.id} has no actor {request.match_info['actor']}.")
-
-    return await source.answer(question)
+@from_run
+def actor(request: web.Request, source: ServedRun, run: Selection) -> Row:
+    for found in _actors(run, source, [("actor_id", "=", request.match_info["actor"])]).values():
+        return reply("From the archive.", detail=found)
+    raise RefError(f"Run {run.id} has no actor {request.match_info['actor']}.")
 
 
 def _document(run: Selection, name: str) -> Row:

@@ -17,7 +17,7 @@ from raykeeper.json_codec import encode
 from raykeeper.raycompat.api.log_api import driver_log_name
 from raykeeper.raycompat.api.state_api import filled
 from raykeeper.raycompat.state.schemas import Row, has_ended
-from raykeeper.server.api.served_run import Chunks, ServedRun, follow, send
+from raykeeper.server.api.served_run import Chunks, ServedRun, follow, from_run, send
 from raykeeper.server.gateway.proxy import accept, cut_off
 
 RUN_KEY = "raykeeper.run"
@@ -71,25 +71,24 @@ def driver_log(run: Selection, job: Row) -> LogFile | None:
     return max(logs, key=lambda log: (log.place in homes, log.modified), default=None)
 
 
-async def list_jobs(request: web.Request, source: ServedRun) -> web.Response:
-    return await source.answer(
-        lambda run: [filled("jobs", job) for job in run.view.state().rows("jobs").rows]
-    )
+@from_run
+def list_jobs(request: web.Request, source: ServedRun, run: Selection) -> list[Row]:
+    return [filled("jobs", job) for job in run.view.state().rows("jobs").rows]
 
 
-async def get_job(request: web.Request, source: ServedRun) -> web.Response:
-    return await source.answer(lambda run: job_in(run, request.match_info["job"]))
+@from_run
+def get_job(request: web.Request, source: ServedRun, run: Selection) -> Row:
+    return job_in(run, request.match_info["job"])
 
 
 async def job_log(request: web.Request, source: ServedRun) -> web.StreamResponse:
     name = source.untag(request.match_info["job"])
-    return await send_job_log(
-        request, source, await source.ask(lambda run: driver_log(run, job_in(run, name)))
-    )
+    return await send_job_log(request, source, await source.ask(lambda run: job_in(run, name)))
 
 
-async def send_job_log(request: web.Request, source: ServedRun, log: LogFile | None) -> web.StreamResponse:
+async def send_job_log(request: web.Request, source: ServedRun, job: Row) -> web.StreamResponse:
     """Ray gives a whole log as one JSON string. It is escaped piece by piece."""
+    log = await source.ask(lambda run: driver_log(run, job))
 
     async def pieces() -> Chunks:
         decoder, opening = _decoder(), b'{"logs": "'

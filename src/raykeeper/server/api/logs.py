@@ -21,7 +21,6 @@ from raykeeper.server.api.served_run import Chunks, ServedRun, flag, follow, num
 from raykeeper.server.listener import is_this_machine
 
 _MOST_GLOB = 256
-_BLOCK = 1 << 20
 
 
 class _Wanted(NamedTuple):
@@ -47,7 +46,12 @@ async def get_log(
     asked = {key: source.untag(value) for key, value in (query or request.query).items()}
     lines = number(request, "lines", DEFAULT_LINES, -1, sys.maxsize) or DEFAULT_LINES
     wanted = await source.ask(lambda run: _find(run, asked))
-    start = wanted.start if lines < 0 else await _tail_start(source, wanted, lines)
+    starts = (
+        await source.archive.read(wanted.log, lambda log: log.starts(lines, end=wanted.end))
+        if lines > 0
+        else []
+    )
+    start = max(wanted.start, sum(starts))
 
     def look(run: Selection) -> tuple[LogFile, bool]:
         return _find(run, asked).log, run.state == "live"
@@ -73,19 +77,6 @@ async def _framed(chunks: Chunks, framer: LogFramer) -> Chunks:
         async for chunk in chunks:
             yield framer.feed(chunk)
     yield framer.finish()
-
-
-async def _tail_start(source: ServedRun, wanted: _Wanted, lines: int) -> int:
-    if wanted.end is None:
-        return max(wanted.start, await source.archive.tail_start(wanted.log, lines))
-    end = wanted.end - 1  # The newline that ends the last line starts no further one.
-    while end > wanted.start:
-        start = max(wanted.start, end - _BLOCK)
-        block = b"".join([chunk async for chunk in source.archive.stream(wanted.log, start, end)])
-        if block.count(b"\n") >= lines:
-            return start + len(block.rsplit(b"\n", lines)[0]) + 1
-        lines, end = lines - block.count(b"\n"), start
-    return wanted.start
 
 
 def _find(run: Selection, query: Mapping[str, str]) -> _Wanted:

@@ -57,11 +57,6 @@ class RunFinder:
         runs = await self.archive.runs()
         return [ServedRun(self.archive, RunKey(run.cluster, run.id)) for run in runs]
 
-    async def newest(self) -> ServedRun:
-        for source in await self.runs():
-            return source
-        raise RefError("The archive holds no runs yet.")
-
     async def jobs(self) -> list[tuple[RunKey, Row]]:
         """Newest first, in brief."""
         return (await self.past()).jobs
@@ -91,12 +86,6 @@ class RunFinder:
         recent = await self._first(lambda run: bool(run.view.state().get(kind, name)))
         return recent or await self.archive.resolve(name, lambda one: ServedRun(self.archive, one.view.key))
 
-    async def address(self, ip: str) -> ServedRun:
-        """Addresses are used again, so the newest run with a node there is taken."""
-        if recent := await self._first(lambda run: any(node.ip == ip for node in run.summarised_nodes())):
-            return recent
-        raise RefError(f"None of the newest {RECENT_RUNS} runs has a node at {ip}. Name the node by its id.")
-
     async def log(self, query: Mapping[str, str]) -> ServedRun:
         if task := query.get("task_id"):
             return await self.row("tasks", task)
@@ -106,8 +95,16 @@ class RunFinder:
             return await self.job(submission)
         if node := query.get("node_id"):
             return await self.holder("node", node)
-        ip = query.get("node_ip")
-        return await (self.address(ip) if ip and not is_this_machine(ip) else self.newest())
+        if (ip := query.get("node_ip")) and not is_this_machine(ip):
+            # Addresses are used again, so the newest run with a node there is taken.
+            if recent := await self._first(lambda run: any(node.ip == ip for node in run.summarised_nodes())):
+                return recent
+            raise RefError(
+                f"None of the newest {RECENT_RUNS} runs has a node at {ip}. Name the node by its id."
+            )
+        for source in await self.runs():
+            return source
+        raise RefError("The archive holds no runs yet.")
 
     async def _first(self, holds: Callable[[Selection], bool]) -> ServedRun | None:
         for source in (await self.runs())[:RECENT_RUNS]:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import hashlib
 import re
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _TAGGED = re.compile(r"(.+)~([0-9a-f]{8})", re.DOTALL)
 
+JsonAnswer = Callable[[web.Request, "ServedRun"], Awaitable[web.Response]]
 Chunks = AsyncGenerator[bytes, None]
 _POLL = 0.5
 
@@ -53,6 +54,11 @@ class ServedRun:
         return name.replace(f"~{tag_of(self.key)}", "")
 
 
+def from_run(question: Callable[[web.Request, ServedRun, Selection], Any]) -> JsonAnswer:
+    """Makes a route of a function that reads the open run. That is called on the archive's thread."""
+    return lambda request, source: source.answer(lambda run: question(request, source, run))
+
+
 def tag_of(key: RunKey) -> str:
     return hashlib.sha256("/".join(key).encode()).hexdigest()[:8]
 
@@ -62,9 +68,9 @@ def tag_in(name: str) -> str | None:
     return match[2] if match else None
 
 
-def json_reply(value: Any, status: int = 200) -> web.Response:
+def json_reply(value: Any) -> web.Response:
     body = value if isinstance(value, bytes) else encode(value)
-    return web.Response(status=status, body=body, content_type="application/json")
+    return web.Response(body=body, content_type="application/json")
 
 
 def number(request: web.Request, name: str, default: int, least: int, most: int) -> int:

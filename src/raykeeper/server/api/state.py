@@ -14,6 +14,7 @@ from msgspec.structs import asdict
 from raykeeper.errors import UsageError
 from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Selection
+from raykeeper.history.state.run_state import Page
 from raykeeper.json_codec import encode
 from raykeeper.raycompat.api import state_summaries
 from raykeeper.raycompat.api.state_api import (
@@ -35,16 +36,14 @@ _MOST_SUMMARIES = 16
 _summaries: WeakKeyDictionary[RunView, dict[str, tuple[int, bytes]]] = WeakKeyDictionary()
 
 
-async def list_rows(
-    request: web.Request, sources: Sequence[ServedRun], notes: Sequence[str] = ()
-) -> web.Response:
+async def list_rows(request: web.Request, sources: Sequence[ServedRun], notes: Sequence[str]) -> web.Response:
     kind, limit = request.match_info["kind"], number(request, "limit", DEFAULT_LIMIT, 0, MOST_ROWS)
     total, matched, rows = 0, 0, list[Row]()
     for source in sources:
         filters = _filters(request, source)
         page = await source.ask(partial(_page, kind=kind, filters=filters, limit=limit - len(rows)))
-        total, matched = total + page[0], matched + page[1]
-        rows += [_tagged(row, source) for row in page[2]] if source.tagged else page[2]
+        total, matched = total + page.total, matched + page.matched
+        rows += [_tagged(row, source) for row in page.rows] if source.tagged else page.rows
 
     def work() -> bytes:
         whole = [filled(kind, row) for row in rows]
@@ -55,9 +54,7 @@ async def list_rows(
     return json_reply(await asyncio.to_thread(work))
 
 
-async def summarise(
-    request: web.Request, sources: Sequence[ServedRun], notes: Sequence[str] = ()
-) -> web.Response:
+async def summarise(request: web.Request, sources: Sequence[ServedRun], notes: Sequence[str]) -> web.Response:
     """The front end asks again every few seconds, so one run's answer is kept until the run changes."""
     if len(sources) != 1:
         return json_reply(await _summary(request, sources, notes))
@@ -97,7 +94,7 @@ async def timeline(request: web.Request, source: ServedRun) -> web.Response:
     job = source.untag(request.query.get("job_id", ""))
     filters = [("job_id", "=", job)] if job else []
     response = await source.answer(
-        lambda run: state_summaries.timeline(_page(run, "tasks", filters, _MOST_IN_A_TIMELINE)[2])
+        lambda run: state_summaries.timeline(_page(run, "tasks", filters, _MOST_IN_A_TIMELINE).rows)
     )
     if flag(request, "download"):
         response.headers["Content-Disposition"] = 'attachment; filename="timeline.json"'
@@ -112,14 +109,13 @@ def _filters(request: web.Request, source: ServedRun) -> list[Filter]:
     return [(key, predicate, source.untag(str(value))) for key, predicate, value in filters_of(request)]
 
 
-def _page(run: Selection, kind: str, filters: Sequence[Filter], limit: int) -> tuple[int, int, Sequence[Row]]:
+def _page(run: Selection, kind: str, filters: Sequence[Filter], limit: int) -> Page:
     state = run.view.state()
     if kind == "cluster_events":
         events = state.events()
         rows = event_rows(events, filters)
-        return len(events), len(rows), rows[:limit]
-    page = state.rows(kind, filters, limit)
-    return page.total, page.matched, page.rows
+        return Page(len(events), len(rows), list(rows[:limit]))
+    return state.rows(kind, filters, limit)
 
 
 def _briefs(run: Selection, kind: str, filters: Sequence[Filter]) -> Sequence[Row]:

@@ -75,8 +75,8 @@ def create_gateway(
         SUMMARY: gateway.state,
         "api/v0/{kind:tasks}/timeline": gateway.state,
         _DATASETS: gateway.datasets,
-        "nodes/{node}": gateway.node,
-        "logical/actors/{actor}": gateway.actor,
+        "nodes/{node}": gateway.node_or_actor,
+        "logical/actors/{actor}": gateway.node_or_actor,
     }.items():
         app.router.add_get(f"/{path}", handler, allow_head=False)
     app.router.add_head(f"/{LOG}", _only_get)
@@ -147,10 +147,7 @@ class _Gateway:
         job, lost = await self._standing(request, name)
 
         async def recall(scope: ClusterScope) -> web.StreamResponse:
-            source, row = await self._earlier.job_with_log(name, job, scope)
-            return await jobs.send_job_log(
-                request, source, await source.ask(lambda r: jobs.driver_log(r, row))
-            )
+            return await jobs.send_job_log(request, *await self._earlier.job_with_log(name, job, scope))
 
         if lost:
             return await self._fallback.archive_first(request, recall)
@@ -243,20 +240,18 @@ class _Gateway:
             return json_reply(FIXED_REPLIES[_DATASETS])
         return await self._live.forward(request)
 
-    async def node(self, request: web.Request) -> web.StreamResponse:
+    async def node_or_actor(self, request: web.Request) -> web.StreamResponse:
+        ((kind, name),) = request.match_info.items()
+        answer = cluster.node if kind == "node" else cluster.actor
+
         async def recall(scope: ClusterScope) -> web.Response:
-            return await cluster.node(
-                request, await self._earlier.holder("node", request.match_info["node"], scope)
-            )
+            return await answer(request, await self._earlier.holder(kind, name, scope))
 
-        return await self._fallback.live_first(request, recall, _lacks(request.match_info["node"]))
+        def is_hollow(first: bytes) -> bool:
+            """Asked for one that it does not know, Ray may give a short reply about nothing."""
+            return len(first) < _SHORT and first.endswith(b"}") and name.encode() not in first
 
-    async def actor(self, request: web.Request) -> web.StreamResponse:
-        async def recall(scope: ClusterScope) -> web.Response:
-            name = request.match_info["actor"]
-            return await cluster.actor(request, await self._earlier.holder("actor", name, scope))
-
-        return await self._fallback.live_first(request, recall, _lacks(request.match_info["actor"]))
+        return await self._fallback.live_first(request, recall, is_hollow)
 
     async def _standing(self, request: web.Request, name: str) -> tuple[Row | None, bool]:
         """The job as Ray has it, and whether Ray has lost it or its driver's node."""
@@ -268,11 +263,6 @@ class _Gateway:
 
 def _identity(job: Row) -> tuple[object, ...]:
     return job.get("submission_id") or job.get("job_id"), job.get("start_time")
-
-
-def _lacks(name: str) -> Callable[[bytes], bool]:
-    """Asked for a node or an actor that it does not know, Ray may give a short reply about nothing."""
-    return lambda first: len(first) < _SHORT and first.endswith(b"}") and name.encode() not in first
 
 
 def serve_gateway(

@@ -78,16 +78,11 @@ class DashboardProxy:
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(total=_ASK, sock_connect=_CONNECT),
             ) as answer:
-                return await self.whole(answer)
-
-    async def whole(self, answer: aiohttp.ClientResponse) -> tuple[web.Response, Any]:
-        with self._reaching():
-            body = await answer.read()
-        response = web.Response(status=answer.status, body=body, headers=_end_to_end(answer.headers))
-        try:
-            return response, await answer.json() if answer.status == 200 else None
-        except (ValueError, aiohttp.ContentTypeError):
-            return response, None
+                body = await answer.read()
+                response = web.Response(status=answer.status, body=body, headers=_end_to_end(answer.headers))
+                with contextlib.suppress(ValueError, aiohttp.ContentTypeError):
+                    return response, await answer.json() if answer.status == 200 else None
+                return response, None
 
     async def peek(self, answer: aiohttp.ClientResponse) -> bytes:
         """The first bytes of a body. Hand them to `relay`."""

@@ -125,10 +125,7 @@ class LogText:
 
     def _read(self, start: int, end: int) -> bytes:
         data = bytearray()
-        for part, base in zip(self._log.generations, self._starts, strict=True):
-            low, high = max(start - base, 0), min(end - base, part.size)
-            if low >= high:
-                continue
+        for part, low, high in self._log.ranges(start, end):
             expected = len(data) + high - low
             try:
                 for chunk in self._log.reader.read(part, low, high):

@@ -49,7 +49,9 @@ def main() -> None:
             for answer in _answers(order):
                 _send(answer)
         except RaykeeperError as error:
-            _send(SearchEnd(error=str(error)[:_LONGEST_NOTE], is_usage_error=isinstance(error, UsageError)))
+            _send(
+                SearchEnd("usage" if isinstance(error, UsageError) else "error", str(error)[:_LONGEST_NOTE])
+            )
     os._exit(0)  # Threads may still be scanning.
 
 
@@ -90,7 +92,7 @@ def _answers(order: SearchRequest) -> Iterator[Answer]:
             size += min(len(hit.text), _SHOWN_BYTES)
             hits, last = hits + (not hit.is_context), hit
     yield _coverage(found)
-    yield SearchEnd(more_hits=more)
+    yield SearchEnd("hits" if more else None)
 
 
 def _coverage(found: Search) -> SearchCoverage:

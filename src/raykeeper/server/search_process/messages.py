@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -55,9 +55,8 @@ class SearchCoverage(msgspec.Struct, frozen=True, tag=True):
 class SearchEnd(msgspec.Struct, frozen=True, tag=True):
     """The last message of a search."""
 
-    more_hits: bool = False
+    cut: Literal["hits", "usage", "error"] | None = None
     error: str = ""
-    is_usage_error: bool = False
 
 
 Answer = FileStart | FoundLine | SearchCoverage | SearchEnd

@@ -20,7 +20,6 @@ from raykeeper.server.search_process.messages import (
     FileStart,
     FoundLine,
     SearchCoverage,
-    SearchEnd,
     SearchRequest,
     encode,
 )
@@ -143,17 +142,10 @@ async def _converse(child: asyncio.subprocess.Process, order: SearchRequest, res
         elif isinstance(answer, SearchCoverage):
             results.coverage = answer
         else:
-            _note_end(answer, results)
+            results.cut, results.error = answer.cut or results.cut, answer.error
             return
     if results.cut is None:
         results.cut, results.error = "error", f"Its process ended with status {await child.wait()}."
-
-
-def _note_end(end: SearchEnd, results: SearchResults) -> None:
-    if end.error:
-        results.cut, results.error = "usage" if end.is_usage_error else "error", end.error
-    elif end.more_hits:
-        results.cut = "hits"
 
 
 def _kill(child: asyncio.subprocess.Process) -> None:
