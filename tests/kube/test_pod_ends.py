@@ -6,7 +6,7 @@ import time
 import pytest
 
 from raykeeper.bundle.model import DESCRIPTION, KUBERNETES, POD
-from raykeeper.bundle.pod_findings import pod_findings
+from raykeeper.bundle.reader import pod_findings
 from raykeeper.bundle.sources.pod_text import describe, pod_table
 from raykeeper.collect.pods.pod_records import records_of
 from raykeeper.diagnose.ends.pod_ends import explain_pod

@@ -135,7 +135,7 @@ def test_bytes_that_are_not_text_pass_unchanged():
     ],
 )
 def test_command_lines(argv, wanted):
-    assert Redactor().command(argv) == (wanted or argv)
+    assert Redactor().structure({"command": argv}) == {"command": wanted or argv}
 
 
 def cluster(secret):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -79,11 +79,11 @@ def live_writers(
     }
 
 
-def plan_batch(segments: Sequence[StoredSegment], full: int = FULL_SEGMENT) -> list[StoredSegment]:
+def plan_batch(segments: Sequence[StoredSegment]) -> list[StoredSegment]:
     """The next segments to make one of, or none."""
     batch: list[StoredSegment] = []
     for segment in segments:
-        if segment.size < full and len(batch) < MOST_SOURCES and sum(one.size for one in batch) < full:
+        if len(batch) < MOST_SOURCES and max(segment.size, sum(one.size for one in batch)) < FULL_SEGMENT:
             batch.append(segment)
     return batch if len(batch) > 1 else []
 
@@ -114,23 +114,17 @@ def _compact(
         return
     by_site: dict[str, list[StoredSegment]] = defaultdict(list)
     last_puts: dict[str, float] = defaultdict(float)
-    for key, entry in _segments(store, run):
-        by_site[key.site].append(StoredSegment(key, entry.size))
-        last_puts[key.writer] = max(last_puts[key.writer], entry.modified)
+    for entry in store.entries(run.segments):
+        if key := parse_segment_key(run, entry.key):
+            by_site[key.site].append(StoredSegment(key, entry.size))
+            last_puts[key.writer] = max(last_puts[key.writer], entry.modified)
     live = live_writers(heard, last_puts, now, silent_for)
     tally.live_writers = len(live)
     left = [[one for one in found if one.key.writer not in live] for found in by_site.values()]
     for done in fetch_each(store, lambda one: _Site(store, one).compact(), left, most=_SITES_AT_ONCE):
         tally.add(done)
     writers = {one.key.writer: site for site, found in by_site.items() for one in found}
-    removed, written = gather_summaries(store, run, catalog, writers, live)
-    tally.add(CompactionResult(len(removed), sum(removed), len(written), sum(written)))
-
-
-def _segments(store: Store, run: RunKey) -> Iterator[tuple[SegmentKey, StoreEntry]]:
-    return (
-        (key, entry) for entry in store.entries(run.segments) if (key := parse_segment_key(run, entry.key))
-    )
+    tally.add(_gather_summaries(store, run, catalog, writers, live))
 
 
 class _Site:
@@ -195,10 +189,10 @@ def is_gathered(listed: Sequence[StoreEntry]) -> bool:
     return len(listed) == 1 and writer_of_summary(listed[0].key) is None
 
 
-def gather_summaries(
+def _gather_summaries(
     store: Store, run: RunKey, catalog: RunCatalog, site_of: Mapping[str, str], live: Collection[str]
-) -> tuple[list[int], list[int]]:
-    """`site_of` has every writer with segments. Give the sizes of the objects deleted and written."""
+) -> CompactionResult:
+    """`site_of` has every writer with segments."""
     taken = {key: found for key, found in catalog.objects.items() if writer_of_summary(key) not in live}
     known = {
         one.summary.life.writer: one for one in newest_of_each(h for found in taken.values() for h in found)
@@ -224,7 +218,7 @@ def gather_summaries(
                 changed = True
     is_tidy = len(taken) <= -(-len(known) // _MOST_IN_ONE) and not any(map(writer_of_summary, taken))
     if not known or (is_tidy and not changed and not catalog.damage):
-        return [], []
+        return CompactionResult()
     summaries = [replace(summary, heard=at) for summary, at in known.values()]
     packed = [
         pack(summaries[start : start + _MOST_IN_ONE]) for start in range(0, len(summaries), _MOST_IN_ONE)
@@ -232,7 +226,9 @@ def gather_summaries(
     for data in packed:
         store.put(gathered_summaries_key(run), data)
     store.delete(list(taken))
-    return [catalog.sizes[key] for key in taken], list(map(len, packed))
+    return CompactionResult(
+        len(taken), sum(catalog.sizes[key] for key in taken), len(packed), sum(map(len, packed))
+    )
 
 
 def _caught_up(published: ReceivedSummary | None, rebuilt: ReceivedSummary) -> ReceivedSummary:

@@ -172,7 +172,7 @@ class ArchiveReader:
     def _load(self, listed: Sequence[StoredSegment]) -> None:
         def load(stored: StoredSegment) -> Segment | DamageError:
             try:
-                return self._segments.get(stored) or read_segment(self._store, str(stored.key), stored.size)
+                return read_segment(self._store, str(stored.key), stored.size)
             except DamageError as error:
                 return error
 

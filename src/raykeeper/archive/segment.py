@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 import threading
 from collections.abc import Container, Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -54,10 +55,6 @@ class _Codecs(threading.local):
 _codecs = _Codecs()
 
 
-def _compress(data: bytes) -> bytes:
-    return _codecs.compressor.compress(data)
-
-
 def _decompress(data: bytes, limit: int, where: str) -> bytes:
     try:
         if not 0 <= zstandard.frame_content_size(data) <= limit:
@@ -72,7 +69,7 @@ def pack(record: object, *, tightly: bool = False) -> bytes:
     text = json_codec.encode_lossy(record)
     if tightly:
         return zstandard.ZstdCompressor(level=_TIGHT_LEVEL, write_checksum=True).compress(text)
-    return _compress(text)
+    return _codecs.compressor.compress(text)
 
 
 def unpack(data: bytes, kind: type[_Record], where: str) -> _Record:
@@ -117,7 +114,9 @@ class SegmentBuilder:
         """Add up to `MAX_FRAME` bytes of a stream."""
         self.raw_size += len(data)
         if len(data) >= OWN_FRAME:
-            self.add_frame(_compress(data), len(data), [Piece(stream, offset, len(data), 0, 0, marks)])
+            self.add_frame(
+                _codecs.compressor.compress(data), len(data), [Piece(stream, offset, len(data), 0, 0, marks)]
+            )
             return
         if self._shared_size + len(data) > self.frame_size:
             self._close_shared_frame()
@@ -154,7 +153,7 @@ class SegmentBuilder:
     def _close_shared_frame(self) -> None:
         if self._shared:
             pieces, parts = zip(*self._shared, strict=True)
-            self.add_frame(_compress(b"".join(parts)), self._shared_size, pieces)
+            self.add_frame(_codecs.compressor.compress(b"".join(parts)), self._shared_size, pieces)
             self._shared, self._shared_size = [], 0
 
 
@@ -213,9 +212,7 @@ def read_segment(store: Store, key: str, size: int) -> Segment:
     else:
         packed = store.get(key, index_end - index_size, index_end)
     index = plausible_index(unpack(packed, SegmentIndex, where))
-    starts = [0]
-    for frame in index.frames:
-        starts.append(starts[-1] + frame.stored)
+    starts = list(accumulate((frame.stored for frame in index.frames), initial=0))
     if starts[-1] != frames_end or not all(_fits(piece, index.frames) for piece in index.pieces):
         raise DamageError(f"{where} is damaged: its index does not describe its frames.")
     return Segment(key, index, starts, tail[:frames_end] if len(tail) == size else None, size)

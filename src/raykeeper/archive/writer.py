@@ -203,7 +203,9 @@ class ArchiveWriter:
         self._merging = sources = self._merging or self._plan(last=last)
         if sources:
             try:
-                merged = self._store_merged(sources)
+                link = self.link
+                segments = fetch_each(link, lambda one: read_segment(link, str(one.key), one.size), sources)
+                merged = store_merged(link, sources[0].key._replace(last=sources[-1].key.last), segments)
             except (DamageError, MissingObjectError, StoreFullError) as error:
                 # Leave them as they are, and go on merging what comes after.
                 with self._lock:
@@ -229,10 +231,3 @@ class ArchiveWriter:
             if last:
                 return plan_last_merge(self._segments, min(budget, _LAST_MERGE_BUDGET))
             return plan_merge(self._segments, fan_in=self._fan_in, full=full)
-
-    def _store_merged(self, sources: Sequence[StoredSegment]) -> StoredSegment:
-        store = self.link
-        segments = fetch_each(
-            store, lambda source: read_segment(store, str(source.key), source.size), sources
-        )
-        return store_merged(store, sources[0].key._replace(last=sources[-1].key.last), segments)

@@ -99,8 +99,7 @@ class PrintedList(NamedTuple):
     damage: Sequence[str] = ()
 
 
-def _runs(archive: Archive, ref: str | None, within: str | None) -> PrintedList:
-    runs = archive.runs(ref, within)
+def _runs(runs: Sequence[Run]) -> PrintedList:
     rows = [
         (
             run.id,
@@ -125,8 +124,8 @@ def _jobs_text(run: Run) -> str:
     return f"{run.jobs} ({', '.join(bad)})" if bad else str(run.jobs)
 
 
-def _nodes(archive: Archive, ref: str | None, within: str | None) -> PrintedList:
-    nodes = archive.find(ref or "last", within).nodes()
+def _nodes(selection: Selection) -> PrintedList:
+    nodes = selection.nodes()
     rows = [
         (
             node.id[:_SHORT_ID],
@@ -144,8 +143,7 @@ def _nodes(archive: Archive, ref: str | None, within: str | None) -> PrintedList
     )
 
 
-def _files(archive: Archive, ref: str | None, within: str | None) -> PrintedList:
-    selection = archive.find(ref or "last", within)
+def _files(selection: Selection) -> PrintedList:
     logs = sorted(selection.files(), key=lambda log: log.modified, reverse=True)
     rows = [
         ((log.node or log.place)[:_SHORT_ID], size_text(log.size), time_text(log.modified), log.name)
@@ -165,8 +163,7 @@ def _files(archive: Archive, ref: str | None, within: str | None) -> PrintedList
     return PrintedList("NODE SIZE MODIFIED FILE", rows, records, selection.damage())
 
 
-def _gaps(archive: Archive, ref: str | None, within: str | None) -> PrintedList:
-    selection = archive.find(ref or "last", within)
+def _gaps(selection: Selection) -> PrintedList:
     gaps = selection.gaps()
     note_backlog(selection.backlog())
     rows = [
@@ -177,12 +174,8 @@ def _gaps(archive: Archive, ref: str | None, within: str | None) -> PrintedList:
     return PrintedList("NODE REASON FILE FROM TO DETAIL", rows, records, selection.damage())
 
 
-KINDS: dict[str, Callable[[Archive, str | None, str | None], PrintedList]] = {
-    "runs": _runs,
-    "nodes": _nodes,
-    "files": _files,
-    "gaps": _gaps,
-}
+_PARTS = {"nodes": _nodes, "files": _files, "gaps": _gaps}
+KINDS = ("runs", *_PARTS)
 _ALL_KINDS = (*KINDS, *COLUMNS)
 _TABLE_ROWS = 1000
 
@@ -208,13 +201,13 @@ def _kind_and_ref(words: Sequence[str]) -> tuple[str, str | None]:
     return kind, refs[0] if refs else None
 
 
-def _listing(archive: Archive, kind: str, ref: str | None, within: str | None) -> PrintedList:
+def _runs_named(archive: Archive, ref: str | None, within: str | None) -> list[Run]:
     try:
-        return KINDS[kind](archive, ref, within)
+        return archive.runs(ref, within)
     except RefError as error:
         # A cluster may be called `job`, so the word is first tried as a REF.
         near = difflib.get_close_matches((ref or "").lower(), _ALL_KINDS, n=1, cutoff=0.8)
-        if kind == "runs" and near and not error.candidates:
+        if near and not error.candidates:
             raise RefError(f"Nothing is called {ref!r}. Did you mean `raykeeper ls {near[0]}`?") from None
         raise
 
@@ -263,8 +256,10 @@ def command(
     if filters and kind in KINDS:
         raise UsageError(f"--filter does not apply to {kind}. It is for {', '.join(COLUMNS)}.")
     opened = open_archive(archive)
-    if kind in KINDS:
-        listing = _listing(opened, kind, ref, within)
+    if kind == "runs":
+        listing = _runs(_runs_named(opened, ref, within)[:limit])
+    elif kind in _PARTS:
+        listing = _PARTS[kind](opened.find(ref or "last", within))
         listing = listing._replace(rows=listing.rows[:limit], records=listing.records[:limit])
     else:
         selection = opened.find(ref or "last", within)

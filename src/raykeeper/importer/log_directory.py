@@ -94,7 +94,6 @@ def import_log_dir(
             )
         sites = _known_sites(store, run, tree, node_ids, own_site)
         writer = ArchiveWriter(store, run, sites[0])
-        writer.link.measure_room()
         job = _Import(tree, ArchiveReader(store, run, sites), writer)
         for reason, paths in (("skipped", changes.skipped), ("unreadable", changes.denied)):
             for path, detail in paths.items():

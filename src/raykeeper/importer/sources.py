@@ -21,8 +21,6 @@ from raykeeper.importer.origins import (
 from raykeeper.importer.unpack import SUFFIXES, UnpackLimit, unpack
 from raykeeper.raycompat.logs.layout import LOGS, is_session_name, looks_like_log_dir
 
-__all__ = ["ImportSource", "find_sources"]
-
 MAX_NESTING = 3
 
 

@@ -11,8 +11,6 @@ from raykeeper.redact.names import HARMLESS_VARIABLE, MASK, Secrecy, secrecy
 from raykeeper.redact.scanner import find, secrets_in
 from raykeeper.redact.spans import hidden, merged
 
-__all__ = ["MASK", "RecordMasker"]
-
 _SHORTEST_LEARNED, _MOST_LEARNED = 8, 256
 
 

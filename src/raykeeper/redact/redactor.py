@@ -1,4 +1,4 @@
-"""Removes secrets from text, streams, command lines and decoded JSON, and counts what it removed."""
+"""Removes secrets from text, streams and decoded JSON, and counts what it removed."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import json
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 from urllib.parse import quote
 
 from raykeeper.errors import RaykeeperError
@@ -23,7 +23,6 @@ OVERLAP = 32 << 10  # How far a secret may lie from what gives it away.
 MOST_LEARNED, MOST_LEARNED_FROM_TEXT = 2048, 32
 _SHORT = 512
 _REST_OF_VALUE = re.compile(r"""[^\s"'\\]*""")
-_T = TypeVar("_T")
 
 
 class Redactor:
@@ -67,13 +66,6 @@ class Redactor:
         self._add(tally)
         return result
 
-    def command(self, argv: Sequence[str]) -> list[str]:
-        return self._walk(lambda walk: walk.command(argv))
-
-    def structure(self, value: Any) -> Any:
-        """A copy of decoded JSON."""
-        return self._walk(lambda walk: walk.value(value))
-
     def stream(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         """Lines are neither added nor lost, and bytes that are no secret stay as they are."""
         text, done, unfinished = "", 0, False
@@ -97,8 +89,11 @@ class Redactor:
             keep = text.rfind("\n", max(0, keep - OVERLAP), keep) + 1 or keep
             text, done = text[keep:], cut - keep
 
-    def _walk(self, run: Callable[[StructureRedactor], _T]) -> _T:
-        """A secret may stand bare before the place that names it, so a pass that learns one is repeated."""
+    def structure(self, value: Any) -> Any:
+        """A copy of decoded JSON.
+
+        A secret may stand bare before the place that names it, so a pass that learns one is repeated.
+        """
         tally: Counter[str] = Counter()
 
         def hide(rule: str, name: str, value: str) -> str:
@@ -110,10 +105,10 @@ class Redactor:
             return MASK
 
         walk, known = StructureRedactor(lambda text: self._text(text, tally), hide), self._learned
-        result = run(walk)
+        result = walk.value(value)
         if self._learned is not known:
             tally.clear()
-            result = run(walk)
+            result = walk.value(value)
         self._add(tally)
         return result
 

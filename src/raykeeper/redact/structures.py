@@ -33,7 +33,7 @@ class StructureRedactor:
         self._text = text
         self._hide = hide
 
-    def command(self, argv: Sequence[str]) -> list[str]:
+    def _command(self, argv: Sequence[str]) -> list[str]:
         short = {flag for word in argv if (flag := _SHORT_FLAGS.get(word.rpartition("/")[2]))}
         result = []
         for before, word in zip(["", *argv], argv, strict=False):
@@ -98,7 +98,7 @@ class StructureRedactor:
         if plain in _ENVIRONMENTS | {"httpheaders"} and isinstance(value, list):
             return [self._entry(item, depth) for item in value]
         if plain in _COMMANDS and isinstance(value, list) and all(isinstance(word, str) for word in value):
-            return self.command(value)
+            return self._command(value)
         if plain in _YAML_DOCUMENTS and isinstance(value, str):
             return self._yaml(value, depth)
         if plain in _POINTERS or (plain in _VOLUME_SOURCES and _points_elsewhere(value)):

@@ -5,7 +5,6 @@ For the files it runs the picker there, and believes nothing that comes back.
 
 from __future__ import annotations
 
-import functools
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -118,7 +117,8 @@ def _pick_in(draft: BundleDraft, client: KubeClient, pod: FoundPod, share: int) 
         raise RaykeeperError(
             f"Ray's container is not running ({status_of(pod.item)}), so only an archive has them."
         )
-    command = ["python3", "-I", "-S", "-c", _program(), str(share), str(draft.limits.file_size)]
+    program = Path(picker.__file__).read_text()
+    command = ["python3", "-I", "-S", "-c", program, str(share), str(draft.limits.file_size)]
     execution = client.exec(
         name_of(pod.item), command, container["name"], namespace_of(pod.item), timeout=time_for_a_pod(draft)
     )
@@ -132,11 +132,6 @@ def _pick_in(draft: BundleDraft, client: KubeClient, pod: FoundPod, share: int) 
         raise RaykeeperError(
             f"python3 in the container stopped early, with status {execution.status}. {said}"
         )
-
-
-@functools.cache
-def _program() -> str:
-    return Path(picker.__file__).read_text()
 
 
 def _inflate(chunks: Iterable[bytes], most: int) -> Iterator[bytes]:

@@ -73,7 +73,7 @@ _OPTIONS = (
 
 
 def kube_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives `command` one argument, `kube`: a KubeChoice, or None if Kubernetes was not asked for."""
+    """Gives `command` one argument, `kube`: its `KubeOptions`, or None if Kubernetes was not asked for."""
 
     @functools.wraps(command)
     def with_choice(*arguments: Any, kubernetes: bool, **options: Any) -> None:

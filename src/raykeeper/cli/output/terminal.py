@@ -59,7 +59,8 @@ class ProgressLine:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        if self._width:
+            self._draw("")
 
     def show(self, text: str) -> None:
         if time.monotonic() < self._next:
@@ -69,10 +70,6 @@ class ProgressLine:
             self._draw(f"raykeeper: {one_line(text)}")
         else:
             say(text)
-
-    def close(self) -> None:
-        if self._width:
-            self._draw("")
 
     def _draw(self, line: str) -> None:
         with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from raykeeper.doctor.check import Check, failure, passed, unknown, warning
 from raykeeper.host.tcp_probe import Deadline, connect, described
 from raykeeper.raycompat.api.addresses import Endpoint, parse_address
-from raykeeper.redact.masker import MASK
+from raykeeper.redact.names import MASK
 
 CONNECTION, AUTH = IDS = ("redis-connection", "redis-auth")
 _LONGEST_LINE, _LONGEST_REPLY = 300, 1 << 20
