@@ -5,9 +5,9 @@ from __future__ import annotations
 import pytest
 
 from raykeeper.errors import UsageError
-from raykeeper.kube.client import KubeError, connect
+from raykeeper.kube.client import connect
 from raykeeper.kube.platforms import PLATFORMS
-from raykeeper.kube.resources import PODS, KubeResource
+from raykeeper.kube.resources import PODS, KubeError, KubeResource
 
 
 def pod(name, **labels):
@@ -57,7 +57,6 @@ def test_secrets_are_never_read(kube_api):
     for call in (
         lambda: client.list(KubeResource("secrets")),
         lambda: client.get(KubeResource("secrets"), "token"),
-        lambda: client.stream(KubeResource("secrets"), {}),
         lambda: client.get(PODS, "../secrets/token"),
     ):
         with pytest.raises(UsageError):

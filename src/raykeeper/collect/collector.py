@@ -15,7 +15,6 @@ from raykeeper.archive.stores.protocol import Store
 from raykeeper.backoff import backoff
 from raykeeper.collect.drain import FinalDrain
 from raykeeper.collect.pods.status_log import StatusLog, has_status_log
-from raykeeper.collect.record_buffer import RecordBuffer
 from raykeeper.collect.session_pool import STARTING, SessionPool
 from raykeeper.collect.settings import CollectorOutcome, CollectorProgress, CollectorSettings
 from raykeeper.collect.store_calls import StoreCalls
@@ -76,11 +75,6 @@ class Collector:
         """Keep a session open until recording stops, with or without a Ray in it."""
         self._pool.held = session_dir
         self.follow(session_dir)
-
-    def notes(self, session_dir: Path) -> RecordBuffer | None:
-        """Where to add records to a session, while it is being recorded."""
-        open_ones = (one for one in self._pool.followed.copy().values() if not one.recorder.ending)
-        return next((one.recorder.notes for one in open_ones if one.log_dir.parent == session_dir), None)
 
     def last_look(self, seconds: float) -> None:
         """Note Ray's state once more, waiting at most so long. Call it just before Ray is stopped."""

@@ -5,20 +5,15 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from raykeeper.archive.cloud.credentials import awaited_login
 from raykeeper.archive.records import STOPPED
 from raykeeper.collect.discovery import (
     log_dirs_under,
 )
+from raykeeper.collect.session_pool import SessionPool
 from raykeeper.collect.settings import CollectorOutcome
 from raykeeper.collect.store_calls import StoreCalls
-
-if TYPE_CHECKING:
-    pass
-
-from raykeeper.collect.session_pool import SessionPool
 
 _TICK = 0.02
 _QUIET_AT_STOP = 0.5

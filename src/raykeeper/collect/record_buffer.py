@@ -58,12 +58,11 @@ class RecordBuffer:
     They are on any channel but that of files. Any thread may add to them.
     """
 
-    def __init__(self, writer: str, wake: Callable[[], None], bound: int = MOST_WAITING) -> None:
+    def __init__(self, writer: str, wake: Callable[[], None]) -> None:
         self.urgent = False
         self.waiting = 0  # Bytes.
         self._writer = writer
         self._wake = wake
-        self._bound = bound
         self._lock = threading.Lock()
         self._lines: dict[tuple[str, str], list[bytes]] = {}
         self._latest: dict[tuple[str, str], bytes] = {}
@@ -78,19 +77,19 @@ class RecordBuffer:
         """False if too much is waiting for the store. The record is then dropped, and a gap says so."""
         line = json_line(record)
         with self._lock:
-            if fits := self.waiting + len(line) <= self._bound:
+            if fits := self.waiting + len(line) <= MOST_WAITING:
                 self._lines.setdefault((channel, name), []).append(line)
                 self.waiting += len(line)
         if not fits:
             self.declare("dropped", _OVERFLOW.format(f"{channel}/{name}"))
-        elif self.waiting > self._bound // 4:
+        elif self.waiting > MOST_WAITING // 4:
             self.flush_soon()
         return fits
 
     def replace(self, channel: str, name: str, record: object) -> None:
         """For a record of which only the latest version matters. Merging drops the others."""
         line = json_line(record)
-        if len(line) > self._bound:
+        if len(line) > MOST_WAITING:
             self.declare("dropped", f"A record of {channel}/{name} was too large to keep.")
             return
         with self._lock:

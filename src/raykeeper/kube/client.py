@@ -19,8 +19,6 @@ from raykeeper.kube.calls import ApiCall, PodExecution
 from raykeeper.kube.credentials import KubeCredentials, load_credentials
 from raykeeper.kube.resources import PODS, KubeError, KubeResource, Object
 
-__all__ = ["KubeClient", "KubeError", "Object", "connect"]
-
 _PAGE = 500
 _CHUNK = 256 * 1024
 _CONNECTIONS = 32
@@ -57,17 +55,17 @@ class KubeClient:
         self._pool = RESTClientObject(credentials.settings).pool_manager
         PODS.path(self.namespace)  # Refuses what cannot be a name.
 
-    def version(self, *, timeout: float | None = None) -> Object:
-        return self._read(self._call("get /version", timeout), "/version", {})
+    def version(self) -> Object:
+        return self._read(self._call("get /version"), "/version", {})
 
-    def serves(self, resource: KubeResource, *, timeout: float | None = None) -> bool:
+    def serves(self, resource: KubeResource) -> bool:
         """Whether the server has this resource at all. Anyone who is signed in may ask."""
-        return bool(self.verbs(resource, timeout=timeout))
+        return bool(self.verbs(resource))
 
-    def verbs(self, resource: KubeResource, *, timeout: float | None = None) -> Sequence[str]:
+    def verbs(self, resource: KubeResource) -> Sequence[str]:
         """What the server can do with this resource, whoever asks. Nothing, if it does not have it."""
         try:
-            listing = self._read(self._call(f"get {resource.root}", timeout), resource.root, {})
+            listing = self._read(self._call(f"get {resource.root}"), resource.root, {})
         except KubeError as error:
             if error.kind == "not-found":
                 return ()
@@ -75,12 +73,10 @@ class KubeClient:
         entries = (entry for entry in listing.get("resources") or () if entry.get("name") == resource.plural)
         return [verb for entry in entries for verb in entry.get("verbs") or ()]
 
-    def get(
-        self, resource: KubeResource, name: str, namespace: str | None = None, *, timeout: float | None = None
-    ) -> Object:
+    def get(self, resource: KubeResource, name: str, namespace: str | None = None) -> Object:
         _refuse_secrets(resource)
         namespace = namespace or self.namespace
-        call = self._call(resource.permission("get", namespace), timeout)
+        call = self._call(resource.permission("get", namespace))
         return self._read(call, resource.path(namespace, name), {})
 
     def list(
@@ -91,12 +87,11 @@ class KubeClient:
         labels: str | None = None,
         fields: str | None = None,
         everywhere: bool = False,
-        timeout: float | None = None,
     ) -> Sequence[Object]:
-        """Every match, page by page, within one `timeout`. `everywhere` means in all namespaces."""
+        """Every match, page by page, within one call's time. `everywhere` means in all namespaces."""
         _refuse_secrets(resource)
         namespace = None if everywhere else namespace or self.namespace
-        call = self._call(resource.permission("list", namespace), timeout)
+        call = self._call(resource.permission("list", namespace))
         query: Query = {"labelSelector": labels, "fieldSelector": fields, "limit": _PAGE}
         items = []
         while True:
@@ -132,20 +127,6 @@ class KubeClient:
         call = self._call(PODS.permission("get", namespace, "log"), timeout)
         return self._fetch(call, PODS.path(namespace, pod, "log"), query)
 
-    def stream(
-        self,
-        resource: KubeResource,
-        query: Query,
-        namespace: str | None = None,
-        *,
-        timeout: float | None = None,
-    ) -> Generator[bytes, None, None]:
-        """The raw answer to a list with any query, such as `{"watch": "true"}`, as it arrives."""
-        _refuse_secrets(resource)
-        namespace = namespace or self.namespace
-        call = self._call(resource.permission("watch" if query.get("watch") else "list", namespace), timeout)
-        return self._fetch(call, resource.path(namespace), query)
-
     def exec(
         self,
         pod: str,
@@ -164,7 +145,7 @@ class KubeClient:
         permission = PODS.permission("get and create", namespace, "exec")
         return PodExecution(self._credentials, url, self._call(permission, timeout))
 
-    def _call(self, permission: str, timeout: float | None) -> ApiCall:
+    def _call(self, permission: str, timeout: float | None = None) -> ApiCall:
         return ApiCall(self.server, permission, self.timeout if timeout is None else timeout)
 
     def _read(self, call: ApiCall, path: str, query: Query) -> Object:

@@ -40,7 +40,6 @@ _ANOTHER_RECORD = re.compile(
     r"|\*\*\* |slurmstepd|srun: |Traceback |File \")"
 )
 _HEADER = "Traceback (most recent call"
-_SYNTAX = ("SyntaxError", "IndentationError", "TabError")
 _NOT_FAULTS = ("SystemExit", "KeyboardInterrupt", "GeneratorExit")
 _RAYS_TYPES = ("ray.", "Ray", "ActorDiedError", "WorkerCrashedError", "TuneError")
 # More lines of its own than this after a traceback, and the program had gone on.
@@ -382,7 +381,7 @@ def final_traceback(passage: Passage) -> Passage | None:
     after = passage.lines[report[-1].line + 1 : end]
     if end < len(passage.lines):
         after = [line for line in after if not _announces_an_aside(line.text)]
-    if _went_on(passage, report, after):
+    if _went_on(report, after):
         return None
     return Passage(passage.source, [*passage.lines[start : report[-1].line + 1], *after])
 
@@ -391,7 +390,7 @@ def _announces_an_aside(text: str) -> bool:
     return text.startswith(_IGNORED) or bool(_IN_THE_BACKGROUND.search(text, 0, 300))
 
 
-def _went_on(passage: Passage, report: Sequence[PrintedException], after: Sequence[TextLine]) -> bool:
+def _went_on(report: Sequence[PrintedException], after: Sequence[TextLine]) -> bool:
     """An uncaught error's traceback begins at the top of the program, and a handled one's at the `try`.
 
     Lines after it prove little by themselves: a buffered stdout is written out last.

@@ -20,8 +20,6 @@ from raykeeper.doctor.kubernetes.messages import condensed
 from raykeeper.errors import error_text
 from raykeeper.kube.client import KubeClient
 
-__all__ = ["examine", "gather", "judge"]
-
 _MODULES = (definitions, components, clusters, pods, network, shared_memory, log_survival, sidecars, versions)
 
 

@@ -29,6 +29,7 @@ _CHATTER = (
 )
 _DAEMON_LOG = re.compile(r"(?:raylet|gcs_server)(?:\.\d+)?\.(?:out|err)")
 _LOG_TAIL = 64 << 10
+_MOST_LINES = 15
 
 
 class PermanentStartError(NamedTuple):
@@ -94,7 +95,7 @@ def start_warnings(output: str) -> list[str]:
     ]
 
 
-def start_error(output: str, logs: str = "", limit: int = 15) -> str:
+def start_error(output: str, logs: str = "") -> str:
     """Ray's own words for why `ray start` failed, without stack frames and greetings.
 
     Fatal lines of Ray's C++ code come first. They may be in the daemons' `logs` alone: of a raylet that
@@ -115,8 +116,8 @@ def start_error(output: str, logs: str = "", limit: int = 15) -> str:
             if not (lines and line == f"Error: {lines[-1]}") and not (native and line in lines):
                 lines.append(line)
             in_frames = False
-    rest = lines[:limit] if _TRACEBACK in output else lines[-limit:]
-    return "\n".join([*_fatal_lines(f"{logs}\n{output}")[:limit], *rest])
+    rest = lines[:_MOST_LINES] if _TRACEBACK in output else lines[-_MOST_LINES:]
+    return "\n".join([*_fatal_lines(f"{logs}\n{output}")[:_MOST_LINES], *rest])
 
 
 def daemon_logs(session_dir: Path | None, since: float) -> str:
