@@ -17,7 +17,7 @@ from raykeeper.raycompat.process.environment import (
 )
 from raykeeper.raycompat.process.options import StartOptions, private_head_options
 from raykeeper.raycompat.process.ports import ports_spoken_for, ports_to_choose, start_arguments
-from raykeeper.raycompat.process.recognition import has_ray_start, ray_stop_arguments
+from raykeeper.raycompat.process.recognition import has_ray_start, ray_stop_arguments, temp_dir_of_start
 from raykeeper.raycompat.process.start_errors import daemon_logs, start_error, start_warnings
 
 
@@ -186,3 +186,8 @@ def test_a_script_that_starts_ray_itself(script: str, expected: bool) -> None:
 )
 def test_the_process_of_a_ray_stop(command: str, again: str | None) -> None:
     assert ray_stop_arguments(command.split()) == (again and again.split())
+
+
+def test_a_start_with_two_temp_dirs_works_in_the_last() -> None:
+    arguments = ["ray", "start", "--temp-dir", "/first", "--head", "--temp-dir=/last"]
+    assert temp_dir_of_start(arguments, {}) == Path("/last")

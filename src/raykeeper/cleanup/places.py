@@ -68,9 +68,14 @@ def opened(path: Path | str, parent: int | None = None, *, flags: int = os.O_RDO
         yield folder
 
 
+def real_path(path: Path) -> Path:
+    """As the kernel names open files. Its own name is kept: anyone can make that a link."""
+    return Path(os.path.realpath(path.parent), path.name)
+
+
 def find(path: Path) -> PinnedPath:
     """What has that path now. Links on the way are followed, but not one in its own place."""
-    path = Path(os.path.realpath(path.parent), path.name)
+    path = real_path(path)
     with opened(path.parent, flags=os.O_PATH) as parent:
         return place_of(path, parent)
 

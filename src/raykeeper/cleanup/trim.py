@@ -61,7 +61,7 @@ class EndProofs:
         return self._in_sight
 
     def _doubt(self, session: Path, found: HostSurvey) -> str | None:
-        path = Path(os.path.realpath(session.parent), session.name)
+        path = places.real_path(session)
         directory = next((one for one in found.directories if one.place.path == path), None)
         if directory is None:
             return "It is not a plain session dir of Ray's. `raykeeper clean` may know more."

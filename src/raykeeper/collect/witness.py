@@ -11,6 +11,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from raykeeper.collect.record_buffer import RecordBuffer
 from raykeeper.host import memory_pressure, processes
 from raykeeper.host.cgroups import cgroups_of
@@ -268,11 +270,8 @@ class ExitWitness:
                 self._kernel_kills |= self._kernel.new_kills()
             group = watched.group
             self._count_ooms(now)
-            record = ProcessExit(
-                time,
-                pid,
-                watched.part,
-                status,
+            record = replace(
+                record,
                 cgroup_ooms=self._group_ooms[group].kills_at(time, status) if group else None,
                 host_ooms=self._host_ooms.kills_at(time, status),
                 kernel_line=self._kernel_kills.pop(pid, ""),

@@ -28,6 +28,20 @@ def open_folder(path: str, parent: int | None = None) -> int:
     return os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
 
 
+@contextlib.contextmanager
+def in_folder(path: Path) -> Iterator[int]:
+    """A folder's descriptor, for the length of the block."""
+    folder = open_folder(str(path))
+    try:
+        yield folder
+    finally:
+        os.close(folder)
+
+
+def tail_of(descriptor: int, size: int) -> bytes:
+    return os.pread(descriptor, size, max(0, os.fstat(descriptor).st_size - size))
+
+
 def open_regular(name: str, parent: int) -> int:
     """Open a regular file to read. Opening a FIFO or a device has effects, so check before that."""
     if not hasattr(os, "O_PATH"):

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from raykeeper.errors import RaykeeperError, UsageError
+from raykeeper.host.identity import SERVICE_ACCOUNT
 from raykeeper.kube.resources import KubeError
-
-_SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 class KubeCredentials:
@@ -97,7 +96,7 @@ def _from_service_account(settings: Any) -> KubeCredentials:
         ) from None
     namespace = os.environ.get("POD_NAMESPACE")
     with contextlib.suppress(OSError):
-        namespace = namespace or (_SERVICE_ACCOUNT / "namespace").read_text().strip()
+        namespace = namespace or (SERVICE_ACCOUNT / "namespace").read_text().strip()
     return KubeCredentials(settings, None, namespace)
 
 

@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from raykeeper.cleanup.leftovers.model import SessionProcess, StartingProcess, SupervisedNode
+from raykeeper.cleanup.places import real_path
 from raykeeper.host.anchor import is_anchor
 from raykeeper.host.cgroups import cgroups_of
 from raykeeper.host.processes import Process, all_processes, arguments_of, observe, start_time
@@ -53,7 +54,7 @@ class ProcessScan:
                     found.setdefault(entry.process.pid, _member(entry, real_path(node.session)))
         for daemon in [member for member in found.values() if member.daemon]:
             parent = self._parent_of(self._entries[daemon.process.pid])
-            if parent and _is_ray_start(parent):
+            if parent and ray.is_ray_start(parent.arguments):
                 found[parent.process.pid] = _member(parent, daemon.session)
             if any(is_anchor(entry.arguments) for entry in islice(self._lineage(daemon.process.pid), 3)):
                 found[daemon.process.pid] = replace(daemon, is_anchored=True)
@@ -73,7 +74,7 @@ class ProcessScan:
                 is_supervisor=entry.process in idle,
             )
             for pid, entry in self._entries.items()
-            if entry.process in idle or _is_ray_start(entry)
+            if entry.process in idle or ray.is_ray_start(entry.arguments)
             if not (pid in with_raylet and ray.stays_after_start(entry.arguments))
         ]
 
@@ -97,7 +98,7 @@ class ProcessScan:
         for pid, entry in self._entries.items():
             for above in () if pid in members else self._lineage(pid):
                 if member := members.get(above.process.pid):
-                    if member.is_proven and member.uid == entry.uid and not _is_ray_start(above):
+                    if member.is_proven and member.uid == entry.uid and not ray.is_ray_start(above.arguments):
                         yield SessionProcess(
                             entry.process, entry.uid, member.session, slurm_job=member.slurm_job
                         )
@@ -126,11 +127,6 @@ def slurm_job_of(pid: int) -> str:
     return match[1] if match else _environment_of(pid).get("SLURM_JOB_ID", "")
 
 
-def real_path(path: Path) -> Path:
-    """As the kernel names open files. The session's own name is kept: anyone can make that a link."""
-    return Path(os.path.realpath(path.parent), path.name)
-
-
 def _identify(entry: _Entry) -> SessionProcess | None:
     logged_to = ray.session_logged_to(entry.written)
     daemon = parse_daemon(entry.process.pid, entry.arguments)
@@ -154,10 +150,6 @@ def _identify(entry: _Entry) -> SessionProcess | None:
 
 def _member(entry: _Entry, session: Path) -> SessionProcess:
     return SessionProcess(entry.process, entry.uid, session, slurm_job=slurm_job_of(entry.process.pid))
-
-
-def _is_ray_start(entry: _Entry) -> bool:
-    return ray.is_ray_start(entry.arguments)
 
 
 def _temp_dir_of(entry: _Entry) -> Path:

@@ -16,7 +16,14 @@ from raykeeper.archive.keys import MARKER
 from raykeeper.archive.records import FINGERPRINT_WINDOW
 from raykeeper.archive.stores.permissions import explain_denial
 from raykeeper.collect.logs.inotify import ChangeHints, FileArrival, InotifyWatcher
-from raykeeper.host.files import NotRegularError, has_writer, inode_identity, open_folder, open_regular
+from raykeeper.host.files import (
+    NotRegularError,
+    has_writer,
+    in_folder,
+    inode_identity,
+    open_folder,
+    open_regular,
+)
 from raykeeper.raycompat.logs.layout import is_finished
 
 MAX_DEPTH = 16
@@ -86,11 +93,8 @@ class LogTree:
         ] = {}  # Files that may only have moved, and listings left for each.
         self._open: set[TrackedFile] | None = None  # Kept only once descriptors have run short.
         # Anyone may plant a link in Ray's temp dir, in place of a session or of its logs.
-        session = open_folder(str(root.parent))
-        try:
+        with in_folder(root.parent) as session:
             self._add_folder("", open_folder(root.name, session))
-        finally:
-            os.close(session)
         self.inode = inode_identity(self._folders[""])
 
     def look_at(self, paths: Iterable[str], *, search: bool = False) -> TreeChanges:

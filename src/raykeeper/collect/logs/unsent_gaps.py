@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from raykeeper.archive.records import GapRecord
-from raykeeper.host.files import open_folder, open_regular
+from raykeeper.host.files import in_folder, open_regular
 from raykeeper.raycompat.logs.layout import LOGS
 
 NOTE_PREFIX = ".raykeeper-gaps-"  # Cleaning takes `.raykeeper-*` for ours, and removes it with the logs.
@@ -40,9 +40,7 @@ class UnsentGapsFile:
         """A session dir that is read-only, full or gone must not stop the recording."""
         if gaps == self.gaps:
             return
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            folder = open_folder(str(self._session))
-            stack.callback(os.close, folder)
+        with contextlib.suppress(OSError), in_folder(self._session) as folder:
             if gaps:
                 self._replace(folder, msgspec.json.encode(gaps))
             else:
@@ -65,9 +63,7 @@ class UnsentGapsFile:
 def noted_losses(log_dir: Path, *, but: str = "") -> list[GapRecord]:
     """What the notes of all writers, `but` one, say of a log directory."""
     gaps: list[GapRecord] = []
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        folder = open_folder(str(log_dir.parent))
-        stack.callback(os.close, folder)
+    with contextlib.suppress(OSError), in_folder(log_dir.parent) as folder:
         for name in sorted(os.listdir(folder)) if log_dir.name == LOGS else ():
             if name.startswith(NOTE_PREFIX) and name != NOTE_PREFIX + but:
                 gaps += _read(name, folder)

@@ -13,7 +13,7 @@ from raykeeper.archive.keys import RunKey
 from raykeeper.archive.records import FINGERPRINT_WINDOW, StreamRecord, escape_path
 from raykeeper.collect.logs.resume import file_fingerprint
 from raykeeper.collect.logs.tree import LogTree, TrackedFile
-from raykeeper.host.files import inode_identity, open_folder, open_regular
+from raykeeper.host.files import in_folder, inode_identity, open_regular
 from raykeeper.raycompat.logs.labels import describe_log
 from raykeeper.raycompat.logs.layout import logical_name, parse_log_name
 
@@ -118,11 +118,8 @@ class FeedCursor:
 
 def _open_if_same(path: Path, file: TrackedFile) -> int | None:
     try:
-        folder = open_folder(str(path.parent))
-        try:
+        with in_folder(path.parent) as folder:
             descriptor = open_regular(path.name, folder)
-        finally:
-            os.close(folder)
     except OSError:
         return None
     if inode_identity(descriptor) == file.inode:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from raykeeper.errors import RaykeeperError
-from raykeeper.host.files import NotRegularError, open_folder, open_regular
+from raykeeper.host.files import in_folder, open_regular
 from raykeeper.raycompat.api.auth import find_token
 from raykeeper.raycompat.logs.layout import DASHBOARD_LOG
 from raykeeper.raycompat.state.schemas import Row
@@ -68,9 +68,11 @@ def find_dashboard(log_dir: Path) -> DashboardAddress | None:
     """From its log, which a sidecar can read too, and which has the port that it really got."""
     for name in (DASHBOARD_LOG, *(f"{DASHBOARD_LOG}.{rank}" for rank in range(1, _ROTATIONS + 1))):
         found = None
-        with contextlib.suppress(OSError, NotRegularError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, folder := open_folder(str(log_dir)))
-            file = stack.enter_context(open(open_regular(name, folder), "rb"))
+        with (
+            contextlib.suppress(OSError),
+            in_folder(log_dir) as folder,
+            open(open_regular(name, folder), "rb") as file,
+        ):
             while block := file.read(_BLOCK) + file.readline(_BLOCK):
                 for host, port in _ADDRESS.findall(block):
                     found = DashboardAddress(host.decode(), int(port), os.fstat(file.fileno()).st_uid)

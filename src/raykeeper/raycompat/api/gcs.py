@@ -14,7 +14,7 @@ from raykeeper.raycompat.api.protobuf import ProtobufMessage, encode
 from raykeeper.raycompat.process.install import parse_version
 
 _NODES, _KV, _ACTORS = "NodeInfoGcsService", "InternalKVGcsService", "ActorInfoGcsService"
-_JOBS, _JOB_KEY = b"job", b"_ray_internal_job_info_"
+_JOBS, _JOB_KEY = b"job", "_ray_internal_job_info_"
 _NAMESPACE = b"raykeeper"
 _UNEXPECTED_TERMINATION = 2
 _ALIVE_ACTOR = 2
@@ -162,13 +162,12 @@ class Gcs:
     def job(self, submission: str) -> dict[str, Any]:
         """The record that Ray's job API answers from. Empty if there is none."""
         try:
-            return dict(json.loads(self._get(_JOBS, _JOB_KEY + submission.encode())))
+            return dict(json.loads(self._get(_JOBS, (_JOB_KEY + submission).encode())))
         except (ValueError, TypeError):
             return {}
 
     def put_job(self, submission: str, record: Mapping[str, Any]) -> None:
-        key, value = _JOB_KEY + submission.encode(), json.dumps(record).encode()
-        self._call(_KV, "InternalKVPut", encode((1, key), (2, value), (3, 1), (4, _JOBS)))
+        self.put(_JOB_KEY + submission, json.dumps(record).encode(), _JOBS)
 
     def live_drivers(self) -> list[GcsDriver]:
         request = encode((3, 1), (4, 1))  # Or the GCS would call every driver first.
@@ -184,15 +183,13 @@ class Gcs:
             # Before there was UnregisterNode, draining a node removed it.
             self._call(_NODES, "DrainNode", encode((1, encode((1, node)))))
 
-    def put(self, key: str, value: bytes) -> None:
-        self._call(_KV, "InternalKVPut", encode((1, key.encode()), (2, value), (3, 1), (4, _NAMESPACE)))
+    def put(self, key: str, value: bytes, namespace: bytes = _NAMESPACE) -> None:
+        self._call(_KV, "InternalKVPut", encode((1, key.encode()), (2, value), (3, 1), (4, namespace)))
 
     def announce_dashboard(self, address: str) -> None:
         """Clients that are given no address, and drivers that print one, take it from here."""
-        for key in (b"dashboard", b"webui:url"):
-            self._call(
-                _KV, "InternalKVPut", encode((1, key), (2, address.encode()), (3, 1), (4, b"dashboard"))
-            )
+        for key in ("dashboard", "webui:url"):
+            self.put(key, address.encode(), b"dashboard")
 
     def delete(self, key: str) -> None:
         self._call(_KV, "InternalKVDel", encode((1, key.encode()), (2, _NAMESPACE)))

@@ -171,8 +171,5 @@ def last_stamp(tail: bytes, offset: int) -> float | None:
 
 
 def _seconds(stamp: bytes, milliseconds: bytes) -> float | None:
-    try:
-        when = datetime.fromisoformat(stamp.decode()).replace(tzinfo=timezone.utc)
-    except ValueError:
-        return None
-    return when.timestamp() + int(milliseconds) / 1000
+    start = _start_of(stamp)
+    return None if start is None else start + int(milliseconds) / 1000

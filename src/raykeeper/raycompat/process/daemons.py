@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from raykeeper.host.files import tail_of
 from raykeeper.host.processes import all_processes, arguments_of
 from raykeeper.raycompat.logs.labels import describe_log, nodes_in
 from raykeeper.raycompat.logs.layout import LOGS, SPILLED_PREFIX, parse_log_name
@@ -81,21 +82,16 @@ class Raylet:
         return _log_of(self.session_dir, self.pid)
 
     def log_tail(self) -> str:
-        path = self.log()
-        with contextlib.suppress(OSError):
-            if path:
-                with path.open("rb") as log:
-                    log.seek(max(0, path.stat().st_size - _LOG_TAIL))
-                    return log.read(_LOG_TAIL).decode(errors="replace")
+        if path := self.log():
+            with contextlib.suppress(OSError), path.open("rb") as log:
+                return tail_of(log.fileno(), _LOG_TAIL).decode(errors="replace")
         return ""
 
     def orders(self) -> StopRequests:
         """A drain can wait for days of work, so this reads the whole log."""
-        path = self.log()
-        with contextlib.suppress(OSError):
-            if path:
-                with path.open("rb") as log:
-                    return stop_requests_in(log)
+        if path := self.log():
+            with contextlib.suppress(OSError), path.open("rb") as log:
+                return stop_requests_in(log)
         return StopRequests()
 
 

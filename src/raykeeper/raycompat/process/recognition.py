@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from raykeeper.raycompat.logs.layout import LOGS, SESSION_NAME, default_temp_dir
+from raykeeper.raycompat.process.options import StartOptions
 
 GCS_PROGRAM, RAYLET_PROGRAM = "gcs_server", "raylet"
 _TITLES = ("ray::", "ray-dashboard-")
@@ -42,9 +43,10 @@ def session_logged_to(written: Iterable[str]) -> Path | None:
 
 def gcs_address_of(arguments: Sequence[str]) -> str:
     """From the command line of a raylet, or of a GCS that was told its port."""
-    ip, port = (_option(arguments, name) for name in ("--node-ip-address", "--gcs_server_port"))
+    options = StartOptions(tuple(arguments)).given()
+    ip, port = options.get("--node-ip-address", ""), options.get("--gcs_server_port", "")
     own = f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
-    given = _option(arguments, "--gcs-address") or _option(arguments, "--gcs_address")  # A hidden head's.
+    given = options.get("--gcs-address") or options.get("--gcs_address")  # A hidden head's.
     return given or (own if ip and port not in ("", "0") else "")
 
 
@@ -81,13 +83,4 @@ def stays_after_start(arguments: Sequence[str]) -> bool:
 
 def temp_dir_of_start(arguments: Sequence[str], environ: Mapping[str, str]) -> Path:
     """Where `ray start` will work. A worker that names no place may follow its head's instead."""
-    return Path(_option(arguments, "--temp-dir") or default_temp_dir(environ))
-
-
-def _option(arguments: Sequence[str], name: str) -> str:
-    for word, following in zip(arguments, [*arguments[1:], ""], strict=True):
-        if word == name:
-            return following
-        if word.startswith(f"{name}="):
-            return word.partition("=")[2]
-    return ""
+    return Path(StartOptions(tuple(arguments)).given().get("--temp-dir") or default_temp_dir(environ))

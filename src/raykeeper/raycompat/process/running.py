@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from raykeeper.host.files import tail_of
 from raykeeper.host.processes import arguments_of
 from raykeeper.raycompat.logs.layout import parse_log_name
 
@@ -84,9 +85,8 @@ def may_still_run(log_dir: Path, now: float) -> bool:
         newest = max(logs, key=lambda path: path.lstat().st_mtime)
         descriptor = os.open(newest, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
-            tail = os.pread(descriptor, _TAIL, max(0, os.fstat(descriptor).st_size - _TAIL))
+            return not _SHUTTING_DOWN.search(tail_of(descriptor, _TAIL))
         finally:
             os.close(descriptor)
     except OSError:
         return False
-    return not _SHUTTING_DOWN.search(tail)

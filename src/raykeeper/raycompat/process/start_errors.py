@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raykeeper.host.escapes import uncoloured
-from raykeeper.host.files import open_folder, open_regular
+from raykeeper.host.files import in_folder, open_regular, tail_of
 from raykeeper.raycompat.logs.json_logs import plain_text
 from raykeeper.raycompat.logs.layout import LOGS
 
@@ -123,14 +123,12 @@ def start_error(output: str, logs: str = "") -> str:
 def daemon_logs(session_dir: Path | None, since: float) -> str:
     """The ends of the raylet's and the GCS's logs, of those that were written to since then."""
     tails = []
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        if session_dir:
-            stack.callback(os.close, folder := open_folder(str(session_dir / LOGS)))
+    if session_dir:
+        with contextlib.suppress(OSError), in_folder(session_dir / LOGS) as folder:
             for name in sorted(filter(_DAEMON_LOG.fullmatch, os.listdir(folder))):
                 with contextlib.suppress(OSError), open(open_regular(name, folder), "rb") as log:
-                    if (status := os.fstat(log.fileno())).st_mtime >= since:
-                        log.seek(max(0, status.st_size - _LOG_TAIL))
-                        tails.append(log.read(_LOG_TAIL).decode(errors="replace"))
+                    if os.fstat(log.fileno()).st_mtime >= since:
+                        tails.append(tail_of(log.fileno(), _LOG_TAIL).decode(errors="replace"))
     return "\n".join(tails)
 
 
