@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -53,16 +53,23 @@ def usual_fix(cause: str) -> str:
     return CAUSES[cause].fix
 
 
-def one_for_each_id(checks: Iterable[Check]) -> list[Check]:
-    """Where several checks share an id, keep what is said by all the troubled, or else by the worst."""
+def _all_the_troubled(group: Sequence[Check]) -> Check:
+    """What is said by all the troubled, or else by the worst."""
+    group = sorted(group, key=lambda check: WORST_FIRST.index(check.status))
+    return joined([check for check in group if check.is_trouble or check.status == group[0].status])
+
+
+def joined(checks: Sequence[Check]) -> Check:
+    """One check that says all that these say, under the id and the status of the first."""
+    summary = " ".join(dict.fromkeys(check.summary for check in checks))
+    fix = " ".join(dict.fromkeys(check.fix for check in checks if check.fix))
+    return Check(checks[0].check, checks[0].status, summary, fix or None)
+
+
+def one_for_each_id(
+    checks: Iterable[Check], merge: Callable[[Sequence[Check]], Check] = _all_the_troubled
+) -> list[Check]:
     groups: dict[str, list[Check]] = {}
     for check in checks:
         groups.setdefault(check.check, []).append(check)
-    merged = []
-    for name, group in groups.items():
-        group.sort(key=lambda check: WORST_FIRST.index(check.status))
-        kept = [check for check in group if check.is_trouble or check.status == group[0].status]
-        summary = " ".join(dict.fromkeys(check.summary for check in kept))
-        fix = " ".join(dict.fromkeys(check.fix for check in kept if check.fix))
-        merged.append(Check(name, group[0].status, summary, fix or None))
-    return merged
+    return [merge(group) for group in groups.values()]

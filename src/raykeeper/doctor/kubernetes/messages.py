@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from raykeeper.doctor.check import WORST_FIRST, Check, unknown
+from raykeeper.doctor.check import WORST_FIRST, Check, joined, unknown
+from raykeeper.doctor.kubernetes.facts import NamespaceFacts
 from raykeeper.host.escapes import uncoloured
 from raykeeper.kube.resources import KubeError
 from raykeeper.redact.redactor import Redactor
@@ -42,19 +44,20 @@ def unseen(check: str, subject: str, error: KubeError) -> Check:
     return unknown(check, f"Could not check {subject}. {error}", remedy(error))
 
 
-def condensed(checks: Iterable[Check]) -> list[Check]:
-    """One check for each id, of a readable length. Only a pass is left unsaid beside something worse."""
-    groups: dict[str, list[Check]] = {}
-    for check in checks:
-        groups.setdefault(check.check, []).append(check)
-    return [_merged(group) for group in groups.values()]
+def unseen_pods(check: str, subject: str, facts: NamespaceFacts) -> list[Check]:
+    return [unseen(check, subject, site.pods) for site in facts.sites if isinstance(site.pods, KubeError)]
 
 
-def _merged(group: Sequence[Check]) -> Check:
+def with_pod_names(alike: Mapping[Check, Sequence[str]]) -> Iterator[Check]:
+    """Each check once, after the names of the pods that it holds for. A pass needs none."""
+    for check, pods in alike.items():
+        yield check if check.status == "pass" else replace(check, summary=f"{named(pods)}: {check.summary}")
+
+
+def condensed(group: Sequence[Check]) -> Check:
+    """One check of a readable length for those of one id. Only a pass is left unsaid beside worse."""
     kept = [check for check in group if check.status != "pass"] or group
     kept = sorted(dict.fromkeys(kept), key=lambda check: WORST_FIRST.index(check.status))
-    shown, rest = kept[:_MOST_SENTENCES], len(kept) - _MOST_SENTENCES
-    summary = " ".join(dict.fromkeys(check.summary for check in shown))
-    summary += f" And {rest} more: `--ray-cluster` shows one cluster alone." if rest > 0 else ""
-    fix = " ".join(dict.fromkeys(check.fix for check in shown if check.fix))
-    return Check(kept[0].check, kept[0].status, summary, fix or None)
+    shown, rest = joined(kept[:_MOST_SENTENCES]), len(kept) - _MOST_SENTENCES
+    more = f" And {rest} more: `--ray-cluster` shows one cluster alone." if rest > 0 else ""
+    return replace(shown, summary=shown.summary + more)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from raykeeper.doctor.check import Check, unknown
+from raykeeper.doctor.check import Check, one_for_each_id, unknown
 from raykeeper.doctor.kubernetes.checks import (
     clusters,
     components,
@@ -51,4 +51,4 @@ def judge(facts: NamespaceFacts) -> list[Check]:
             # An object of an unforeseen shape costs only these checks.
             reason = f"Could not finish this check: {error_text(error)}"
             checks += [unknown(name, reason) for name in module.IDS]
-    return condensed(checks)
+    return one_for_each_id(checks, condensed)

@@ -15,7 +15,7 @@ from raykeeper.doctor.kubernetes.facts import (
     PlatformComponent,
     Seen,
 )
-from raykeeper.doctor.kubernetes.messages import named, quoted, remedy, unseen
+from raykeeper.doctor.kubernetes.messages import named, quoted, remedy, unseen_pods, with_pod_names
 from raykeeper.kube.platforms import DOMINO, KUBERAY
 from raykeeper.kube.pod_ends import ROUTINE_WAITS
 from raykeeper.kube.resources import KubeError, Object, dig, name_of
@@ -43,9 +43,7 @@ _MORE_MEMORY = (
 
 
 def judge(facts: NamespaceFacts) -> Iterator[Check]:
-    for site in facts.sites:
-        if isinstance(site.pods, KubeError):
-            yield unseen(SURVIVAL, "whether the logs would survive", site.pods)
+    yield from unseen_pods(SURVIVAL, "whether the logs would survive", facts)
     alike: dict[Check, list[str]] = {}
     proven = collecting = 0
     for cluster in facts.clusters:
@@ -60,9 +58,7 @@ def judge(facts: NamespaceFacts) -> Iterator[Check]:
                     proven += 1
                 else:
                     alike.setdefault(proof, []).append(name_of(pod))
-    for check, pods in alike.items():
-        lead = "" if check.status == "pass" else f"{named(pods)}: "
-        yield Check(SURVIVAL, check.status, lead + check.summary, check.fix)
+    yield from with_pod_names(alike)
     if proven:
         rest = f" The other {collecting - proven} were not checked." if collecting > proven else ""
         yield passed(SURVIVAL, f"In {counted(proven, 'pod')} it has written there in the last minutes.{rest}")

@@ -10,7 +10,7 @@ from raykeeper.doctor.check import Check, failure, passed, warning
 from raykeeper.doctor.kubernetes import pod_fields as read
 from raykeeper.doctor.kubernetes.checks.clusters import is_at_rest
 from raykeeper.doctor.kubernetes.facts import ClusterFacts, NamespaceFacts, Objects
-from raykeeper.doctor.kubernetes.messages import named, unseen
+from raykeeper.doctor.kubernetes.messages import named, unseen, unseen_pods
 from raykeeper.kube.platforms import DOMINO
 from raykeeper.kube.resources import KubeError, Object, dig, labels_of, name_of
 
@@ -126,10 +126,8 @@ class _Path:
 
 
 def judge(facts: NamespaceFacts) -> Iterator[Check]:
-    for site in facts.sites:
-        if isinstance(site.pods, KubeError):
-            yield unseen(SERVICES, "where the services lead", site.pods)
-            yield unseen(POLICIES, "what the network policies let through", site.pods)
+    yield from unseen_pods(SERVICES, "where the services lead", facts)
+    yield from unseen_pods(POLICIES, "what the network policies let through", facts)
     clusters = [cluster for cluster in facts.clusters if not is_at_rest(cluster)]
     if clusters and isinstance(facts.services, KubeError):
         yield unseen(SERVICES, "the services", facts.services)

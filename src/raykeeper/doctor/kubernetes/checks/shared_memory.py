@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from raykeeper.doctor.check import Check, failure, passed, unknown, warning
 from raykeeper.doctor.kubernetes import pod_fields as read
 from raykeeper.doctor.kubernetes.facts import NamespaceFacts
-from raykeeper.doctor.kubernetes.messages import named, unseen
-from raykeeper.kube.resources import KubeError, Object, dig, name_of
+from raykeeper.doctor.kubernetes.messages import unseen_pods, with_pod_names
+from raykeeper.kube.resources import Object, dig, name_of
 from raykeeper.raycompat.process import sizing
 from raykeeper.wording import size_text
 
@@ -30,16 +30,12 @@ def quantity(text: object) -> int | None:
 
 
 def judge(facts: NamespaceFacts) -> Iterator[Check]:
-    for site in facts.sites:
-        if isinstance(site.pods, KubeError):
-            yield unseen(SHM, "/dev/shm", site.pods)
+    yield from unseen_pods(SHM, "/dev/shm", facts)
     alike: dict[Check, list[str]] = {}
     for cluster in facts.clusters:
         for pod in filter(read.is_live, [*cluster.heads, *cluster.workers]):
             alike.setdefault(_of_pod(pod, cluster.platform.ray_container(pod)), []).append(name_of(pod))
-    for check, pods in alike.items():
-        lead = "" if check.status == "pass" else f"{named(pods)}: "
-        yield Check(SHM, check.status, lead + check.summary, check.fix)
+    yield from with_pod_names(alike)
 
 
 def _of_pod(pod: Object, container: Object) -> Check:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from raykeeper.doctor.check import Check, failure, passed, warning
 from raykeeper.doctor.kubernetes import pod_fields as read
 from raykeeper.doctor.kubernetes.facts import NamespaceFacts
-from raykeeper.doctor.kubernetes.messages import named
+from raykeeper.doctor.kubernetes.messages import with_pod_names
 from raykeeper.kube.resources import Object, dig, labels_of, name_of
 
 SIDECAR = "k8s-sidecar"
@@ -30,8 +30,7 @@ def judge(facts: NamespaceFacts) -> Iterator[Check]:
                 yield passed(SIDECAR, "The collector's sidecar fits its pods.")
                 for check in _faults(kind[0], ray, collector):
                     alike.setdefault(check, []).extend(map(name_of, kind))
-    for check, pods in alike.items():
-        yield Check(SIDECAR, check.status, f"{named(pods)}: {check.summary}", check.fix)
+    yield from with_pod_names(alike)
 
 
 def _faults(pod: Object, ray: Object, collector: Object) -> Iterator[Check]:
