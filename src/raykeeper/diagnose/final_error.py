@@ -12,7 +12,13 @@ from raykeeper.diagnose.model import Certainty, least
 from raykeeper.diagnose.text.lines import TextLine
 from raykeeper.diagnose.text.passage import Passage
 from raykeeper.diagnose.text.signs import look_for
-from raykeeper.diagnose.text.tracebacks import PrintedException, exceptions_in, final_error, innermost
+from raykeeper.diagnose.text.tracebacks import (
+    PrintedException,
+    exceptions_in,
+    final_error,
+    innermost,
+    looks_uncaught,
+)
 from raykeeper.diagnose.text.wrappers import is_giving_up
 
 _PYTESTS_REPORT = r"^={3,200} (?:failures|errors) ={3}|^(?:failed|error) [^:]{1,300}?\.py"
@@ -107,7 +113,7 @@ def _weighed(error: Passage, status: int | None) -> FinalError:
         return FinalError(error, "likely")
     last = raised[-1]
     after = [line for line in error.lines[last.line + 1 :] if line.text.strip() and not _is_chatter(line)]
-    is_uncaught = status in (1, None) and looks_uncaught(error)
+    is_uncaught = status in (1, None) and looks_uncaught(raised)
     if _has_gone_on(after, last, is_uncaught=is_uncaught, status=status):
         return FinalError()
     # Ray's errors run to many lines, but none of those is a log record.
@@ -167,12 +173,6 @@ def ends_on_another_matter(job: JobEvidence) -> bool:
         and not _OF_A_FAILURE.search(line.shown, level.end())
         for line in last.lines
     )
-
-
-def looks_uncaught(error: Passage) -> bool:
-    """A handled error's traceback begins at the `try`, and an uncaught one's at the top of the program."""
-    tops = [one.frames[0] for one in exceptions_in(error) if one.frames]
-    return any(top.function in ("<module>", "") or "runpy" in top.file for top in tops)
 
 
 def _behind(error: Passage, output: Passage) -> FinalError | None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import textwrap
 from collections.abc import Sequence
+from functools import partial
 
 from raykeeper.diagnose.model import Finding, Quote, Verdict
 
 _IN_FULL, _IN_BRIEF = 3, 10
 _MOST_QUOTES = 4
 _LABEL = 12
+_wrap = partial(textwrap.wrap, break_long_words=False, break_on_hyphens=False)
 _OUTCOMES = {"fatal": "", "unknown": "", "recovered": ", not fatal"}
 
 
@@ -38,18 +40,9 @@ def as_text(findings: Sequence[Finding], *, width: int = 110, options: str = "")
 def _in_full(found: Finding, width: int, options: str) -> list[str]:
     def field(label: str, text: str | None) -> list[str]:
         first, rest = f"  {label:<{_LABEL}}", " " * (_LABEL + 2)
-        return textwrap.wrap(
-            text or "",
-            width,
-            initial_indent=first,
-            subsequent_indent=rest,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
+        return _wrap(text or "", width, initial_indent=first, subsequent_indent=rest)
 
-    lines = textwrap.wrap(
-        headline(found), width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
-    )
+    lines = _wrap(headline(found), width, subsequent_indent="  ")
     for number, quote in enumerate(found.evidence[:_MOST_QUOTES]):
         lines += [f"  {'' if number else 'Evidence':<{_LABEL}}{where(quote)}", *field("", f"| {quote.text}")]
     lines += field("It took", ", ".join(found.casualties))

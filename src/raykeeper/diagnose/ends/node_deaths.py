@@ -67,6 +67,15 @@ def _verdict(node: NodeEvidence) -> Quote | None:
     return node.gcs_verdict.quote if node.gcs_verdict else None
 
 
+def _verdict_text(node: NodeEvidence) -> Passage:
+    return Passage.of("", node.gcs_verdict.text if node.gcs_verdict else "")
+
+
+def _journalled(node: NodeEvidence, said: Statement, cause: str, summary: str, fix: str = "") -> Finding:
+    found = finding(cause, "certain", node.name, summary, said.quote)
+    return replace(found, time=said.time, fix=fix or found.fix)
+
+
 def _last_words(node: NodeEvidence, part: str) -> list[Passage]:
     logs = {GCS: [node.gcs_log], RAYLET: [node.raylet_log, node.raylet_stderr]}.get(part, [node.agent_log])
     return [log.last(25) for log in logs]
@@ -101,7 +110,7 @@ def _daemon_died(
 
 def _drained(found: Finding, node: NodeEvidence) -> Finding | None:
     """However a drained node then went: by itself, with its agents, or with its machine."""
-    verdict = Passage.of("", node.gcs_verdict.text if node.gcs_verdict else "")
+    verdict = _verdict_text(node)
     told = [passage for passage in (verdict, node.raylet_log) if "drain_" in passage.flat]
     for passage in told if found.cause in _WAYS_TO_GO else ():
         for match in (match for match in matches_in(passage) if match.cause.id in DRAINS):
@@ -122,8 +131,7 @@ def _was_stopped(node: NodeEvidence) -> Finding | None:
     request = next((kind for kind in _STOPPERS if kind in entries), "stopping")
     stopping = entries.get(request)
     told = _quote(TOLD_TO_STOP, node.raylet_log)
-    verdict = Passage.of("", node.gcs_verdict.text if node.gcs_verdict else "")
-    if not (told or stopping or look_for("received sigterm", verdict)):
+    if not (told or stopping or look_for("received sigterm", _verdict_text(node))):
         return None
     by = _STOPPERS.get(request, "SIGTERM")
     quotes = (stopping.quote if stopping else None, told, _verdict(node))
@@ -162,27 +170,16 @@ def supervisor_saw_it(node: NodeEvidence) -> Finding | None:
         if said.kind == STOPPED_BY_COMMAND:
             return _was_stopped(node)
         if said.kind == "handed-over":
-            found = finding(
-                "node-stopped",
-                "certain",
-                node.name,
-                f"The head was moved from {node.name} on purpose.",
-                said.quote,
-            )
-            return replace(found, time=said.time)
+            return _journalled(node, said, "node-stopped", f"The head was moved from {node.name} on purpose.")
         if said.kind == "deposed" and failures.NO_MAJORITY in said.text:
             summary = f"The head, {node.name}, stopped because it could reach too few of the other peers."
-            found = finding("node-lost", "certain", node.name, summary, said.quote)
-            return replace(found, time=said.time, fix=_RESTORE_THE_MAJORITY)
+            return _journalled(node, said, "node-lost", summary, _RESTORE_THE_MAJORITY)
         if said.kind == "deposed":
             summary = f"The other peers lost touch with the head, {node.name}, or with its Redis."
-            found = finding("node-lost", "certain", node.name, summary, said.quote)
-            return replace(found, time=said.time, fix=_WAIT_LONGER)
+            return _journalled(node, said, "node-lost", summary, _WAIT_LONGER)
         if said.kind == "head-replaced":
             summary = f"The head restarted as a new cluster, which {node.name} had to join anew."
-            return replace(
-                finding("gcs-unreachable", "certain", node.name, summary, said.quote), time=said.time
-            )
+            return _journalled(node, said, "gcs-unreachable", summary)
         if said.kind in ("died", "frozen", "hung") and said.part in _CAUSE_OF_PART:
             if said.part != GCS and (earlier := _head_cannot_reach_its_gcs(node) or _lost_touch(node)):
                 return earlier
@@ -273,9 +270,7 @@ def _lost_touch(node: NodeEvidence) -> Finding | None:
 
 def agent_failed(node: NodeEvidence) -> Finding | None:
     blame = _quote(AGENT_FAILED, node.raylet_log)
-    if blame is None and not (
-        node.gcs_verdict and look_for(AGENT_FAILED, Passage.of("", node.gcs_verdict.text))
-    ):
+    if blame is None and not look_for(AGENT_FAILED, _verdict_text(node)):
         return None
     summary = f"An agent of {node.name} died, and its raylet exited with it."
     found = finding("agent-failure", "likely", f"an agent of {node.name}", summary, blame, _verdict(node))

@@ -390,19 +390,20 @@ def _announces_an_aside(text: str) -> bool:
     return text.startswith(_IGNORED) or bool(_IN_THE_BACKGROUND.search(text, 0, 300))
 
 
-def _went_on(report: Sequence[PrintedException], after: Sequence[TextLine]) -> bool:
-    """An uncaught error's traceback begins at the top of the program, and a handled one's at the `try`.
+def looks_uncaught(raised: Sequence[PrintedException]) -> bool:
+    """A handled error's traceback begins at the `try`, and an uncaught one's at the top of the program."""
+    tops = [one.frames[0] for one in raised if one.frames]
+    return any(top.function in ("<module>", "") or "runpy" in top.file for top in tops)
 
-    Lines after it prove little by themselves: a buffered stdout is written out last.
-    """
+
+def _went_on(report: Sequence[PrintedException], after: Sequence[TextLine]) -> bool:
+    """Lines after an error prove little by themselves: a buffered stdout is written out last."""
     if any(line.text.lower().startswith("usage: ") for line in after):
         return True
-    tops = [one.frames[0] for one in report if one.frames]
-    is_from_the_top = any(top.function in ("<module>", "") or "runpy" in top.file for top in tops)
     is_hydras = any("HYDRA_FULL_ERROR" in line.text for line in after)
     said = sum(bool(line.text[:1].strip()) for line in after)
     is_long = report[-1].is_rays_type or report[-1].is_wrapper
-    return said > _MOST_LAST_WORDS and not (is_from_the_top or is_hydras or is_long)
+    return said > _MOST_LAST_WORDS and not (looks_uncaught(report) or is_hydras or is_long)
 
 
 def final_error(passage: Passage) -> Passage | None:
