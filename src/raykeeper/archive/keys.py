@@ -37,6 +37,10 @@ class RunKey(NamedTuple):
         return f"{CATALOG}/{self.cluster}/{self.run}"
 
     @property
+    def stack_request(self) -> str:
+        return f"{self.catalog}/stacks-wanted"
+
+    @property
     def tombstone(self) -> str:
         return f"{self.catalog}/{TOMBSTONE}"
 

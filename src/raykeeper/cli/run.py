@@ -5,6 +5,7 @@ from __future__ import annotations
 import click
 
 from raykeeper.cli.options.common import Seconds, archive_option, cluster_option, flush_interval_option
+from raykeeper.cli.options.quantities import DURATION
 from raykeeper.cli.output.terminal import say
 
 _ARGV = "raykeeper.run.argv"
@@ -49,6 +50,12 @@ class SplitAtDashes(click.Command):
     is_flag=True,
     help="Start the cluster before CMD, and set $RAY_ADDRESS, so that all of CMD's drivers share it.",
 )
+@click.option(
+    "--stall-timeout",
+    type=DURATION,
+    help="End CMD with status 124 once its job has been stuck so long, such as 20m, and at the soonest "
+    "after a minute. [default: never]",
+)
 @click.argument("ray_words", nargs=-1, type=click.UNPROCESSED, metavar="[RAY START OPTIONS] -- CMD...")
 @click.pass_context
 def command(
@@ -61,6 +68,7 @@ def command(
     node_timeout: float,
     one_host: bool,
     start_first: bool,
+    stall_timeout: float | None,
     ray_words: tuple[str, ...],
 ) -> None:
     """Run a command that uses Ray, keep its logs, and clean up.
@@ -93,6 +101,7 @@ def command(
         interface=interface,
         node_timeout=node_timeout,
         start_first=start_first,
+        stall_timeout=stall_timeout,
     )
 
     # Only now is the system known to be Linux, which this import needs.

@@ -28,7 +28,7 @@ class BackgroundCollector:
         self._echo = StderrFeed() if settings.echo else None
         collector = self._collector = Collector(store, settings, say, self._echo)
         self.describe, self.follow, self.last_look = collector.describe, collector.follow, collector.last_look
-        self.give_up, self.hold = collector.give_up, collector.hold
+        self.give_up, self.hold, self.last_stacks = collector.give_up, collector.hold, collector.last_stacks
         self.describe(**facts)
         self._stop = threading.Event()
         self._outcome: CollectorOutcome | None = None

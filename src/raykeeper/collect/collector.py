@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import threading
@@ -81,6 +82,13 @@ class Collector:
         deadline = time.monotonic() + seconds
         for done in [poller.look() for one in self._pool.followed.copy().values() if (poller := one.poller)]:
             done.wait(max(0.0, deadline - time.monotonic()))
+
+    def last_stacks(self, seconds: float, *, is_late: bool) -> None:
+        """Store the stacks that can be read in that time. `is_late` if a signal has gone ahead."""
+        deadline = time.monotonic() + seconds
+        for sampler in [one.sampler for one in self._pool.followed.copy().values() if one.sampler]:
+            with contextlib.suppress(OSError, RuntimeError):
+                sampler.before_the_end(max(0.0, deadline - time.monotonic()), is_late=is_late)
 
     def sessions(self) -> dict[Path, RunKey | None]:
         """Each session dir that was followed, with its run if nothing here is still reading it."""

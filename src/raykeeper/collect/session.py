@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from raykeeper.archive.records import STOPPED
+from raykeeper.archive.stores.protocol import Store
 from raykeeper.collect.discovery import DirectorySignature
 from raykeeper.collect.logs.recorder import DirectoryRecorder
+from raykeeper.collect.settings import CollectorSettings
 from raykeeper.collect.witness import ExitWitness
 from raykeeper.host.files import has_writer
 from raykeeper.host.filesystems import is_networked
@@ -20,6 +22,7 @@ from raykeeper.raycompat.process.running import RunningDaemon, may_still_run, ve
 
 if TYPE_CHECKING:
     from raykeeper.collect.pods.pod_watch import PodWatch
+    from raykeeper.collect.stacks.sampler import StackSampler
     from raykeeper.collect.state.poller import DashboardPoller
 
 _LAST_LOOK = 3.0
@@ -49,6 +52,7 @@ class FollowedSession:
     is_old: bool = False
     dropped_some: bool = False  # A restart of the collector lost something that only it had.
     poller: DashboardPoller | None = None
+    sampler: StackSampler | None = None
     _last_look: tuple[list[threading.Event], float] | None = None  # Its ends, and how long to wait for them.
     _pods: PodWatch | None = None
     _witness: ExitWitness | None = None
@@ -133,6 +137,14 @@ class FollowedSession:
             with contextlib.suppress(OSError):  # Out of descriptors, say. The logs matter more.
                 self._witness.step(now)
 
+    def sample_stacks(self, store: Store, settings: CollectorSettings) -> None:
+        if self._witness and not self.sampler and not self.recorder.ending:
+            from raykeeper.collect.stacks.sampler import StackSampler
+
+            recorder, members = self.recorder, self._witness.python_processes
+            with contextlib.suppress(RuntimeError):  # The host is out of threads, for now.
+                self.sampler = StackSampler(store, recorder.run, recorder.notes, members, settings)
+
     def has_looked(self, now: float) -> bool:
         """Begin the last look at Ray's state and at the pod, and say whether it is over."""
         askers = [one for one in (self.poller, self._pods) if one]
@@ -155,7 +167,7 @@ class FollowedSession:
         self.facts = {**self.facts, **facts}  # On the poller's thread, while the collector's may be reading.
 
     def stop_watching(self) -> None:
-        for watcher in (self.poller, self._witness, self._pods):
+        for watcher in (self.poller, self.sampler, self._witness, self._pods):
             if watcher:
                 watcher.close()
-        self.poller = self._witness = self._pods = None
+        self.poller = self.sampler = self._witness = self._pods = None

@@ -155,6 +155,7 @@ class SessionPool:
             host = {"host": self.host} if followed.is_old else self._host
             recorder.facts = {**host, **followed.facts, **self.described}
             followed.watch(now, self._settings.environ, self._say)
+            followed.sample_stacks(self._store, self._settings)
             held = sum(other.recorder.held for other in self.followed.values())
             recorder.step(now, may_flush=held < _MOST_HELD)
             self.gaps[recorder.run.run] = recorder.gaps

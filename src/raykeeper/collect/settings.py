@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from raykeeper.archive.keys import RunKey
 from raykeeper.host.identity import SERVICE_ACCOUNT
 
 
@@ -26,6 +27,8 @@ class CollectorSettings:
     logs_status: bool = False  # In a pod, say each minute whether the archive takes writes.
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)  # For Ray's token.
     service_account: Path = SERVICE_ACCOUNT
+    # Called when any node of a run has seen a thread stand still, if this one has a driver.
+    on_stall: Callable[[RunKey], None] | None = None
 
 
 @dataclass(frozen=True)

@@ -141,6 +141,11 @@ class ExitWitness:
                 if part == DRIVER or self._descends_from_watched(process):
                     self._watch(process, part)
 
+    def python_processes(self) -> dict[Process, bool]:
+        """The workers and drivers, and whether each is a driver. Safe from any thread."""
+        watched = self._watched.copy().values()
+        return {one.process: one.part == DRIVER for one in watched if one.part in (WORKER, DRIVER)}
+
     def step(self, now: float, *, is_last: bool = False) -> None:
         """The last step does not wait for a dying process to be gone, nor for its status."""
         self._find_children()

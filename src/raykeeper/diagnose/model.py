@@ -52,6 +52,8 @@ class Finding:
     more: str | None = None  # The command that shows more.
     error: str | None = None  # The innermost exception, as "Type: message".
     where: str | None = None  # The user's own frame nearest to it, as FILE:LINE.
+    stuck_since: float | None = None  # Of a hang, unless it may be computing.
+    cycle: tuple[str, ...] = ()  # Who waits for whom. The last waits for the first.
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,9 @@ def _in_full(found: Finding, width: int, options: str) -> list[str]:
         return _wrap(text or "", width, initial_indent=first, subsequent_indent=rest)
 
     lines = _wrap(headline(found), width, subsequent_indent="  ")
+    for number, step in enumerate(found.cycle):
+        arrow = ".-> " if number == 0 else "'-- " if number == len(found.cycle) - 1 else "|   "
+        lines.append(f"  {'' if number else 'Cycle':<{_LABEL}}{arrow}{step}")
     for number, quote in enumerate(found.evidence[:_MOST_QUOTES]):
         lines += [f"  {'' if number else 'Evidence':<{_LABEL}}{where(quote)}", *field("", f"| {quote.text}")]
     lines += field("It took", ", ".join(found.casualties))

@@ -23,11 +23,11 @@ from raykeeper.diagnose.failure_graph import (
     named_in,
 )
 from raykeeper.diagnose.model import Finding
-from raykeeper.diagnose.text.frames import PYTHON
 from raykeeper.diagnose.text.passage import Passage
 from raykeeper.diagnose.text.tracebacks import exceptions_in, innermost
 from raykeeper.diagnose.text.wrappers import is_giving_up
 from raykeeper.raycompat.logs import failures
+from raykeeper.raycompat.stacks import PYTHON
 
 # What a process reports when a node has gone, whatever the reason.
 OF_A_NODE = (

@@ -19,10 +19,7 @@ _ATTEMPTS, _PAUSE, _TIMEOUT = 4, 2.5, 60.0
 
 
 class DeathVerdicts:
-    """Asks `why` about dead nodes, and collects its findings.
-
-    It runs in a process of its own, so that reading a large run costs the supervisor no memory and no time.
-    """
+    """Asks `why` about dead nodes, and collects its findings."""
 
     def __init__(self, archive: str, cluster: str) -> None:
         self._archive = archive
@@ -40,19 +37,21 @@ class DeathVerdicts:
 
     def _ask(self, raylet: Raylet) -> None:
         run = f"{self._cluster}/{os.path.basename(raylet.session_dir)}"
-        argv = [
-            *python_call("raykeeper.cli.main"),
-            "why",
-            raylet.node_id,
-            f"--in={run}",
-            f"--archive={self._archive}",
-            "--json",
-        ]
         for _ in range(_ATTEMPTS):
             time.sleep(_PAUSE)
-            with contextlib.suppress(OSError, ValueError, KeyError, subprocess.TimeoutExpired):
-                answer = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT)
-                for finding in json.loads(answer.stdout)["findings"]:
-                    if finding["level"] == "node":
-                        self._ready.put(finding)
-                        return
+            for finding in findings_of(self._archive, raylet.node_id, f"--in={run}"):
+                if finding["level"] == "node":
+                    self._ready.put(finding)
+                    return
+
+
+def findings_of(archive: str, *words: str) -> list[dict[str, Any]]:
+    """Those of `why` with these arguments, or none if it fails.
+
+    It runs in a process of its own, so that reading a large run costs this one no memory.
+    """
+    argv = [*python_call("raykeeper.cli.main"), "why", *words, f"--archive={archive}", "--json"]
+    with contextlib.suppress(OSError, ValueError, KeyError, subprocess.TimeoutExpired):
+        answer = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT)
+        return list(json.loads(answer.stdout)["findings"])
+    return []

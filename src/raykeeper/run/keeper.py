@@ -15,11 +15,13 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
+from raykeeper.archive.stores.protocol import Store
 from raykeeper.doctor.preflight import before_run
 from raykeeper.errors import RaykeeperError
 from raykeeper.history.outcomes import ABANDONED, INTERRUPTS, KILLED, NOT_STARTED
 from raykeeper.host import processes
 from raykeeper.host.processes import Process
+from raykeeper.node.stall_watch import Stall, StallWatch, stall_text
 from raykeeper.raycompat.logs.layout import COMMAND_ERR, COMMAND_OUT
 from raykeeper.raycompat.process.environment import command_environment, joining_variables, past_proxies
 from raykeeper.raycompat.process.node_settings import NO_USAGE_STATS, node_settings
@@ -43,11 +45,15 @@ from raykeeper.run.slurm.worker_pool import WorkerPool
 from raykeeper.run.stop_watch import other_rays, watch_for_ray_stop
 from raykeeper.run.workspace import Workspace
 from raykeeper.threads import in_background
+from raykeeper.wording import duration_text
 
 _LINGER_SECONDS = 0.5  # For whatever the command leaves running to end by itself.
 _FILTER_SECONDS = 10  # For one whose input has ended, as in `> >(gzip > log)`.
 _GRACE_SECONDS = 3
 _LAST_SECONDS = 0.3
+_STUCK_GRACE_SECONDS = 30
+_TIMED_OUT = 124  # As from `timeout`.
+_STACKS_SECONDS = 0.7  # The longest that a signal is held back.
 # What a command's status is when SIGTERM or SIGHUP has ended it. Ray's handler exits with SIGTERM's number.
 _TOLD_TO_END = (-signal.SIGTERM, 128 + signal.SIGTERM, signal.SIGTERM, -signal.SIGHUP, 128 + signal.SIGHUP)
 
@@ -90,7 +96,8 @@ class Keeper:
         self._wakeup = _wake_when_a_child_ends()
         self._spare = spare = processes.descendants()
         self._nodes: CommandNodes | None = None
-        self._recording = RunRecording(plan.destination, workspace, say)
+        self._is_stuck = self._has_told_of_a_stall = False
+        self._recording = RunRecording(plan.destination, workspace, say, self._watch_stalls)
         self._cluster = plan.ray and PrivateNode(plan.ray, workspace, self._recording, spare=spare, say=say)
         self._workers = None
         if plan.allocation:
@@ -174,6 +181,26 @@ class Keeper:
         )
         return CommandNodes(self._workspace, self._recording, options, self._say)
 
+    def _watch_stalls(self, store: Store) -> StallWatch:
+        def tell(stall: Stall) -> None:
+            if not self._has_told_of_a_stall and self._last_signal is None:
+                self._has_told_of_a_stall = True
+                self._say(f"{stall_text(stall)} See `raykeeper why` and `raykeeper stacks`.")
+
+        def time_out(_: Stall) -> None:
+            self._is_stuck = True
+            os.kill(os.getpid(), signal.SIGCHLD)  # It wakes the main thread.
+
+        return StallWatch(store, tell, self._plan.stall_timeout, time_out)
+
+    def _end_stuck_command(self) -> None:
+        timeout = duration_text(self._plan.stall_timeout or 0, 2)
+        self._say(f"Nothing has moved for {timeout}, so --stall-timeout ends the command.")
+        self._record_signal(signal.SIGTERM)
+        self._recording.describe(stall_timeout=timeout)
+        for process in processes.terminate(self._command_processes(), _STUCK_GRACE_SECONDS):
+            processes.send(process, signal.SIGKILL)
+
     def _pause(self, seconds: float) -> None:
         for notice in self._inbox.receive(seconds):
             if notice.signum in PASSED_ON and signal.getsignal(notice.signum) != signal.SIG_IGN:
@@ -191,13 +218,18 @@ class Keeper:
             self._relays.append(StreamCopier({stream: self._logs[stream] for stream in group}, self._say))
         self._command.begin(environ)
         in_background(watch_for_ray_stop, self._workspace.socket, self._say)
+        is_timed_out = False
         while (status := processes.reap().get(self._command.pid)) is None:
             if self._inbox.front_is_gone:
                 self._record_signal(signal.SIGKILL)
                 self._recording.describe(ended=KILLED)
                 processes.terminate(self._command_processes(), _GRACE_SECONDS)
                 return -signal.SIGKILL
-            self._wait_for_news()
+            if self._is_stuck and not is_timed_out:
+                is_timed_out = True
+                self._end_stuck_command()
+            else:
+                self._wait_for_news()
         self._recording.describe(**describe_exit(status), exit_time=f"{time.time():.3f}")
         self._succeeded = status == 0
         if status in _TOLD_TO_END:  # The signal may have gone to the command alone.
@@ -208,7 +240,7 @@ class Keeper:
         self._failed = not is_no_news and self._last_signal != signal.SIGINT
         grace = self._workers.kill_deadline.within(_GRACE_SECONDS) if self._workers else _GRACE_SECONDS
         processes.terminate(self._linger(), grace)
-        return status
+        return _TIMED_OUT if is_timed_out else status
 
     def _linger(self) -> list[Process]:
         """What the command has left running, once its filters have had time to finish."""
@@ -254,7 +286,11 @@ class Keeper:
     def _pass_on(self, notice: SignalNotice) -> None:
         self._recording.patience.note(_heeded([notice]))
         if notice.signum in INTERRUPTS and _heeded([notice]):
+            is_first = self._last_signal is None  # A second Ctrl-C must not wait.
             self._record_signal(notice.signum)
+            if is_first:
+                is_late = notice.to_group or self._workers is not None
+                self._recording.collector.last_stacks(_STACKS_SECONDS, is_late=is_late)
         if notice.signum in RESIZING:
             resized = [stream for stream in self._streams if stream.copy_window_size()]
             # The terminal's own signal may have come before the new size did.

@@ -47,6 +47,7 @@ class RunPlan:
     allocation: Allocation | None = None
     interface: str | None = None
     node_timeout: float = NODE_TIMEOUT
+    stall_timeout: float | None = None
 
 
 def make_plan(
@@ -61,6 +62,7 @@ def make_plan(
     interface: str | None = None,
     node_timeout: float = NODE_TIMEOUT,
     start_first: bool = False,
+    stall_timeout: float | None = None,
 ) -> RunPlan:
     if sys.platform != "linux":
         raise RaykeeperError("`run` needs Linux. Reading an archive works on any system.")
@@ -78,4 +80,6 @@ def make_plan(
     command = find_command(argv)
     ray = find_ray(command.program) if start_first else None
     destination = RunDestination(cluster, archive, flush_interval, program_name(argv))
-    return RunPlan(command, ray, options, destination, temp_parent, allocation, interface, node_timeout)
+    return RunPlan(
+        command, ray, options, destination, temp_parent, allocation, interface, node_timeout, stall_timeout
+    )

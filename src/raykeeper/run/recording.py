@@ -14,12 +14,14 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from raykeeper.archive.stores.location import open_store
+from raykeeper.archive.stores.protocol import Store
 from raykeeper.cleanup.proof import PRUNED
 from raykeeper.cleanup.sessions import SessionRemains, name_each, prove_recorded
 from raykeeper.collect.background import BackgroundCollector
 from raykeeper.collect.run_names import run_name_of
 from raykeeper.collect.settings import CollectorOutcome, CollectorSettings
 from raykeeper.host.owner import mark_as_ours
+from raykeeper.node.stall_watch import StallWatch
 from raykeeper.raycompat.logs.stderr_logging import logs_to_stderr
 from raykeeper.run.plan import RunDestination
 from raykeeper.run.workspace import Workspace
@@ -38,7 +40,13 @@ _UNSAVED = "They are not all in the archive."
 class RunRecording:
     """The collector of one workspace, and the clearing up that follows it."""
 
-    def __init__(self, destination: RunDestination, workspace: Workspace, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        destination: RunDestination,
+        workspace: Workspace,
+        say: Callable[[str], None],
+        stalls: Callable[[Store], StallWatch] | None = None,
+    ) -> None:
         self.cluster = destination.cluster
         self._workspace = workspace
         self._say = say
@@ -56,6 +64,7 @@ class RunRecording:
             owns_nodes=True,
             echo=logs_to_stderr(os.environ),
             environ=workspace.environment(os.environ),
+            on_stall=stalls(store).stir if stalls else None,
         )
         self.collector = BackgroundCollector(store, settings, say, command=destination.program)
         self._outcome = CollectorOutcome((), ())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -15,6 +15,8 @@ from raykeeper.diagnose.evidence.logged_failures import logged_failures
 from raykeeper.diagnose.evidence.model import JobEvidence, RunEvidence, Statement, TaskFailure, WorkerEvidence
 from raykeeper.diagnose.evidence.nodes import NodeEvidenceReader
 from raykeeper.diagnose.evidence.pods import with_pods
+from raykeeper.diagnose.hangs.evidence import StandstillReader
+from raykeeper.diagnose.hangs.model import Standstill
 from raykeeper.diagnose.model import Quote
 from raykeeper.diagnose.text.passage import Passage, shorten
 from raykeeper.history.model import Gap
@@ -109,6 +111,12 @@ class RunEvidenceReader:
         self.gaps += [*gaps, *self._state.gaps_in_events()]
         self.gaps += [Gap("damage", text) for text in self._state.damage()]
         return evidence
+
+    def standstills(self, jobs: Sequence[JobEvidence], facts: Mapping[str, str]) -> list[Standstill]:
+        reader = StandstillReader(self._directories, self._state, facts)
+        found = reader.standstills(jobs)
+        self.gaps += reader.gaps
+        return found
 
     def _both_ends(self, what: str, items: Sequence[_T], most: int) -> Sequence[_T]:
         """The first failures show how trouble began, and the last are those that ended the job."""

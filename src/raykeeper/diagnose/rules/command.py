@@ -145,7 +145,7 @@ CAUSES = (
     Cause(
         "hang",
         "Work is outstanding and nothing moves.",
-        "See where each process waits, with `ray stack` or `py-spy dump`. Look for actors that call each "
+        "See where each process waits, with `raykeeper stacks`. Look for actors that call each "
         "other, and for a rank that skipped a collective.",
         SignDepth.SYMPTOM + 3,
         [
@@ -153,7 +153,7 @@ CAUSES = (
                 "ranks have not joined the collective operation|has not been called by all .{1,12}? workers",
                 says="Some of Ray Train's workers wait for others that have not made the same call.",
                 fix="Every rank must call `ray.train.report` the same number of times. See where the missing "
-                "ranks are with `py-spy dump`.",
+                "ranks are with `raykeeper stacks`.",
             ),
             Sign(
                 "gettimeouterror: get timed out",

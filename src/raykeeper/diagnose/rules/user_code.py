@@ -6,10 +6,10 @@ import re
 from itertools import takewhile
 
 from raykeeper.diagnose.text.advice import for_an_exception
-from raykeeper.diagnose.text.frames import PYTHON
 from raykeeper.diagnose.text.passage import Passage
 from raykeeper.diagnose.text.signs import Cause, Sign, SignDepth, SignHit, hit_of, look_for, raised_in
 from raykeeper.diagnose.text.tracebacks import PrintedException, innermost
+from raykeeper.raycompat.stacks import PYTHON
 
 _MISSING_FROM = re.compile(
     r"(?:cannot import name '\w{1,200}' from|module(?= '[\w.]{1,200}' has no attribute)"

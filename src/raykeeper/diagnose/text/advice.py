@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
-from raykeeper.diagnose.text.frames import PYTHON, StackFrame
+from raykeeper.diagnose.text.frames import StackFrame
 from raykeeper.diagnose.text.tracebacks import PrintedException
+from raykeeper.raycompat.stacks import PYTHON
 
 _PASSING = ("ConnectionError", "ConnectionResetError", "ConnectionRefusedError", "Timeout", "TimeoutError")
 _PASSING_WORDS = ("SlowDown", "Too Many Requests", "Service Unavailable", "Temporary failure")

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from raykeeper.diagnose.text.frames import PYTHON, StackFrame, frame_at
+from raykeeper.diagnose.text.frames import StackFrame, frame_at
 from raykeeper.diagnose.text.lines import TextLine
 from raykeeper.diagnose.text.passage import Passage, shorten
 from raykeeper.diagnose.text.wrappers import is_echo, is_wrapper
+from raykeeper.raycompat.stacks import PYTHON
 
 _EXCEPTION = re.compile(
     r"(?P<type>(?:[A-Za-z_]\w{0,80}\.){0,10}(?:_?[A-Z]\w{0,80})?"

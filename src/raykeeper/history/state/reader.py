@@ -125,6 +125,16 @@ class StateReader:
                         observed[key] = one
         return [one.row for one in sorted(observed.values(), key=lambda one: one.time)]
 
+    def recorded_at(self, kind: str, time: float) -> list[Row]:
+        """All that had been recorded by then, oldest first. It is read afresh."""
+        found = [
+            one
+            for reader, _, generation in self._streams(kind)
+            for lines in StreamTail().news(reader, generation)
+            for one in decode_lines(_RECORDS, lines)
+        ]
+        return [well_typed(one.row) for one in sorted(found, key=lambda one: one.time) if one.time <= time]
+
     def implied(self, kind: str, recorded: Sequence[Row]) -> list[Row]:
         """What logs and then events say. Records are more exact, so they come after these."""
         known = {id_of(kind, row) for row in recorded}

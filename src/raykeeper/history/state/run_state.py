@@ -96,6 +96,13 @@ class RunState:
         matched = [row for row in rows if all(passes(row[column]) for column, passes in tests)]
         return Page(total, len(matched), matched[:limit])
 
+    def rows_at(self, kind: str, time: float) -> list[Row]:
+        """The actors or placement groups as they were then."""
+        grouped: dict[str, list[Row]] = defaultdict(list)
+        for row in self._current().recorded_at(kind, time):
+            grouped[id_of(kind, row)].append(row)
+        return [complete(kind, fold(kind, group)) for id, group in grouped.items() if id]
+
     def get(self, kind: str, id: str) -> list[Row]:
         """A task's attempts, the last one first, or the one row of anything else."""
         if kind == "tasks":

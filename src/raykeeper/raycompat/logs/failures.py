@@ -104,6 +104,10 @@ def ids_in(text: str) -> list[str]:
     return _ID.findall(text)
 
 
+def is_a_train_worker(title: str) -> bool:
+    return title.startswith("RayTrainWorker")
+
+
 def ranks_in(text: str) -> dict[tuple[str, int], str]:
     """Ray Train's rank of each address and pid, from the list that it prints as it starts a group."""
     return {(found["ip"], int(found["pid"])): found["rank"] for found in _RANK_OF_A_PID.finditer(text)}

@@ -21,6 +21,7 @@ _FOREIGN = (
     *("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_AUTH_TOKEN"),
     *("RAYKEEPER_RUN", "RAYKEEPER_RUN_ADDRESS"),
 )
+_STACK_READER = "RAYKEEPER_STACK_READER"
 _PROXIES = ("http_proxy", "https_proxy", "grpc_proxy", "all_proxy")
 
 
@@ -42,6 +43,7 @@ def private_environment(
     if logs_to_stderr(environ):
         private.setdefault("RAY_LOG_TO_DRIVER", "0")  # Or the workers' output would be printed twice.
     private["RAY_TMPDIR"] = str(root)
+    private[_STACK_READER] = str(os.getpid())
     private["RAY_USAGE_STATS_ENABLED"] = environ.get("RAY_USAGE_STATS_ENABLED") or str(int(usage_stats))
     if environ.get("RAY_AUTH_MODE", "").lower() != "disabled":
         private["RAY_AUTH_MODE"] = "token"
@@ -72,6 +74,14 @@ def path_with_shim(environ: Mapping[str, str]) -> str:
     if SHIM_DIR in path.split(os.pathsep) or os.pathsep in SHIM_DIR:
         return path
     return os.pathsep.join(filter(None, (SHIM_DIR, path)))  # An empty entry is the working directory.
+
+
+def stack_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """What lets a collector read the stacks of a node's workers under Yama.
+
+    A node of `start` outlives its collector, so there all of the user's processes may, as without Yama.
+    """
+    return {"PYTHONPATH": path_with_shim(environ), _STACK_READER: environ.get(_STACK_READER, "-1")}
 
 
 def loads_the_shim(python_command: Sequence[str], environ: Mapping[str, str]) -> bool:

@@ -7,7 +7,11 @@ import os
 import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_PATCHES = {"ray._private.services": ["daemons"], "ray": ["shared_cluster", "command_clusters"]}
+_PATCHES = {
+    "ray._private.services": ["daemons"],
+    "ray": ["stack_access", "shared_cluster", "command_clusters"],
+    "torch.distributed.distributed_c10d": ["torch_rank"],
+}
 
 
 def _apply(patch: str, module: object) -> None:

@@ -15,7 +15,7 @@ def unplaced_request(kind: str, row: Row) -> str | None:
         is_waiting = row["state"] == "PENDING_CREATION" or death.get("never_started")
         if not is_waiting or row["node_id"] or not row["required_resources"]:
             return None
-        return f"the actor {row['class_name']}, which asked for {_listed(row['required_resources'])}"
+        return f"the actor {row['class_name']}, which asked for {resources_text(row['required_resources'])}"
     bundles, latency = row["bundles"] or [], (row["stats"] or {}).get("end_to_end_creation_latency_us")
     if not bundles or str(latency) != "0" or any(bundle.get("node_id") for bundle in bundles):
         return None
@@ -23,7 +23,7 @@ def unplaced_request(kind: str, row: Row) -> str | None:
     for bundle in bundles:
         for name, amount in (bundle.get("unit_resources") or {}).items():
             total[name] = total.get(name, 0) + amount
-    return f"a placement group, which asked for {_listed(total)} in {counted(len(bundles), 'bundle')}"
+    return f"a placement group, which asked for {resources_text(total)} in {counted(len(bundles), 'bundle')}"
 
 
 def asked_at(row: Row) -> float | None:
@@ -32,5 +32,5 @@ def asked_at(row: Row) -> float | None:
     return int(nanoseconds) / 1e9 or None if nanoseconds.isdecimal() else None
 
 
-def _listed(resources: Mapping[str, float]) -> str:
+def resources_text(resources: Mapping[str, float]) -> str:
     return " and ".join(f"{amount:g} {name}" for name, amount in sorted(resources.items()))

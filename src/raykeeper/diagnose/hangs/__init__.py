@@ -1,0 +1,1 @@
+"""Hangs: which job stands still, and who waits for whom."""

@@ -1,0 +1,159 @@
+"""One job at the time of its stacks: what each of its processes was doing, and the work that was open."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from raykeeper.diagnose.model import Quote
+from raykeeper.history.stack_report import frame_text, place_of
+from raykeeper.history.stacks import ProcessStacks
+from raykeeper.raycompat.stacks import guilty_frame, is_in_a_library, is_in_a_task, wait_in
+from raykeeper.records.stacks import Stack, ThreadSample
+
+# `lock` has slept on a lock of the user's throughout. `call` is any other one call that uses no CPU.
+Doing = Literal["moving", "busy", "call", "lock", "ray", "collective", "idle"]
+# Nodes sample at different moments, so one may not yet have counted the whole stall that another has.
+NEARLY = 0.7
+_BUSY, _SPINNING = 0.05, 0.5
+
+
+@dataclass(frozen=True)
+class Party:
+    """A process, and its thread that says most of what it is doing."""
+
+    process: ProcessStacks
+    doing: Doing
+    thread: ThreadSample | None = None
+    stack: Stack = ()
+    call: str = ""  # What it waits in, if that is Ray or a collective.
+
+    @property
+    def name(self) -> str:
+        return self.process.name
+
+    @property
+    def still(self) -> float:
+        return self.thread.still if self.thread else 0.0
+
+    @property
+    def where(self) -> str | None:
+        frame = guilty_frame(self.stack)
+        return place_of(frame) if frame else None
+
+    @property
+    def is_asleep(self) -> bool:
+        """Then it cannot have gone round a loop between samples."""
+        return self.thread is not None and self.thread.asleep >= self.process.snapshot.stall_seconds * NEARLY
+
+    @property
+    def is_silent(self) -> bool:
+        return self.process.sample.silent >= self.process.snapshot.stall_seconds * NEARLY
+
+    @property
+    def is_spinning(self) -> bool:
+        """As a rank does that waits for NCCL."""
+        return self.thread is not None and self.thread.cpu >= _SPINNING and self.is_silent
+
+    def quote(self) -> Quote:
+        guilty, process = guilty_frame(self.stack), self.process
+        text = frame_text(guilty) if guilty else "none of your code"
+        if guilty and self.call:
+            text += f", in {self.call}"
+        elif guilty and self.stack[0] != guilty:
+            text += f", which called {frame_text(self.stack[self.stack.index(guilty) - 1])}"
+        return Quote(
+            f"{process.node or process.host}/stacks", None, f"{self.name}, pid {process.sample.pid}: {text}"
+        )
+
+
+@dataclass(frozen=True)
+class OpenTask:
+    """A task that had not ended."""
+
+    id: str
+    name: str
+    state: Literal["running", "unplaced", "queued", "arguments"]  # `queued` is at its actor.
+    since: float
+    job: str | None = None
+    parent: str | None = None
+    actor: str | None = None
+    worker: str | None = None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Resources that a task, an actor or a placement group asks for or holds."""
+
+    kind: Literal["task", "actor", "placement group"]
+    name: str
+    bundles: Sequence[Mapping[str, float]]
+    job: str | None = None
+    place: str | None = None  # The node, or the placement group, that it has or wants them in.
+    worker: str | None = None
+
+
+@dataclass(frozen=True)
+class Standstill:
+    """What is known of one job at `time`."""
+
+    ref: str
+    ids: Sequence[str]
+    time: float
+    stall_seconds: float
+    parties: Sequence[Party]
+    tasks: Sequence[OpenTask] = ()
+    last_progress: float | None = None  # When a task last began or ended. None if tasks are not on record.
+    requests: Sequence[Claim] = ()
+    holdings: Sequence[Claim] = ()  # Of any job.
+    capacity: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # By node, and by group.
+    nodes: Sequence[str] = ()
+    is_fixed: bool = False  # No autoscaler can add a node.
+    until: float = 0.0  # No move was seen up to then.
+    has_ended: bool = False
+    has_failed: bool = False
+    was_timed_out: bool = False  # By `run --stall-timeout`.
+
+    @property
+    def has_progress(self) -> bool:
+        return self.last_progress is not None and self.time - self.last_progress < self.stall_seconds * NEARLY
+
+
+def party_of(process: ProcessStacks) -> Party:
+    threads = [(thread, stack) for thread, stack in process.threads() if guilty_frame(stack)]
+    if process.sample.is_driver:
+        working = [one for one in threads if one[0].is_main or wait_in(one[1])[0] == "ray"]
+    else:
+        working = [one for one in threads if is_in_a_task(one[1]) or wait_in(one[1])[0] == "collective"]
+    parties = [_party(process, thread, stack, threads) for thread, stack in working]
+    order: Sequence[Doing] = ("collective", "moving", "busy", "call", "ray", "lock")
+    return min(parties, key=lambda one: order.index(one.doing), default=Party(process, "idle"))
+
+
+def _party(
+    process: ProcessStacks, thread: ThreadSample, stack: Stack, threads: Sequence[tuple[ThreadSample, Stack]]
+) -> Party:
+    wait, call = wait_in(stack)
+    long = process.snapshot.stall_seconds * NEARLY
+    doing: Doing = "call"
+    if thread.still < long or (wait == "transfer" and thread.asleep < long):
+        doing = "moving"
+    elif wait in ("ray", "collective"):
+        doing = "ray" if wait == "ray" else "collective"
+    elif max(thread.cpu, process.sample.cpu) >= _BUSY:
+        doing = "busy"
+    elif thread.on_lock and thread.asleep >= long:
+        # It may be waiting for one of the process's other threads.
+        awake = [(one, its) for one, its in threads if not (one.on_lock and one.asleep >= long)]
+        if any(wait_in(its)[0] == "transfer" and one.asleep < long and one.cpu for one, its in awake):
+            doing = "moving"
+        elif not is_in_a_library(stack) and not any(_is_users(its) for _, its in awake):
+            doing = "lock"
+    return Party(process, doing, thread, stack, call)
+
+
+def _is_users(stack: Stack) -> bool:
+    """Unlike a library's monitor, such as tqdm's."""
+    frame = guilty_frame(stack)
+    return frame is not None and not is_in_a_library((frame,))

@@ -1,0 +1,76 @@
+"""Judges each job that stood still, and puts that among the run's other findings. No I/O."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from raykeeper.diagnose.hangs.model import Standstill
+from raykeeper.diagnose.hangs.resources import find_unplaced
+from raykeeper.diagnose.hangs.waits import find_absent_rank, find_blocked_call, find_cycle
+from raykeeper.diagnose.model import Finding
+from raykeeper.wording import duration_text
+
+# How a job that hangs comes to its end.
+_ENDED_BY = {
+    "interrupted": "An interrupt",
+    "slurm-time-limit": "Slurm's time limit",
+    "slurm-cancelled": "`scancel`",
+    "k8s-deadline": "Its deadline",
+    "torch-distributed-timeout": "PyTorch's timeout",
+    "nccl-error": "NCCL's timeout",
+    "engine-stall": "The engine's timeout",
+    "hang": "A timeout",
+    "unschedulable": "A timeout",
+}
+_RETOLD = ("hang", "unschedulable")
+
+
+def judge(job: Standstill) -> Finding | None:
+    found = find_cycle(job) or find_unplaced(job) or find_absent_rank(job) or find_blocked_call(job)
+    if found is None:
+        return None
+    since = found.time or job.time
+    lasted = duration_text(max(job.until, job.time) - since, 2)
+    lasted += f", since {datetime.fromtimestamp(since):%H:%M:%S}"
+    more = f"raykeeper stacks {job.ref}"
+    return replace(
+        found, summary=f"{found.summary} It has been so for {lasted}.", jobs=tuple(job.ids), more=more
+    )
+
+
+def with_hangs(
+    findings: Sequence[Finding], jobs: Sequence[Standstill], wanted: Callable[[Finding], bool]
+) -> list[Finding]:
+    """A hang goes before what ended its job, unless it is only possible, and after what may have begun it."""
+    ranked = list(findings)
+    for job in reversed(jobs):
+        if (found := judge(job)) is None or not wanted(found):
+            continue
+        its = [one for one in ranked if not set(one.jobs).isdisjoint(job.ids) or not one.jobs]
+        end = next((one for one in its if one.outcome == "fatal" and one.jobs), None)
+        if job.has_failed and end and end.cause not in _ENDED_BY and end.level != "node":
+            continue  # It got going again, and failed of something else.
+        since = found.time or 0
+        if job.has_ended:
+            summary = found.summary.replace(" It has been so for ", " It had been so for ")
+            found = replace(found, summary=summary)
+        if found.certainty == "possible":
+            ranked.insert(sum(one.outcome == "fatal" or one.cause in _RETOLD for one in ranked), found)
+            continue
+        ender = "`--stall-timeout`" if job.was_timed_out else _ENDED_BY.get(end.cause) if end else None
+        if ender:
+            found = replace(found, summary=f"{found.summary} {ender} then ended it.")
+        found = replace(found, outcome="fatal" if job.has_ended else "unknown")
+        causes = [
+            one
+            for one in its
+            if one.outcome != "recovered"
+            and one.cause not in _ENDED_BY
+            and -job.stall_seconds < (one.time or math.inf) - since < job.stall_seconds / 2
+        ]
+        retold = [one for one in its if one.cause in _RETOLD and (one.jobs or one.cause == found.cause)]
+        ranked = [*causes, found, *(one for one in ranked if one not in causes and one not in retold)]
+    return ranked

@@ -1,0 +1,231 @@
+"""Finds who waits for whom in a job: in a cycle, in a collective, or for one call. No I/O."""
+
+from __future__ import annotations
+
+import graphlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from raykeeper.diagnose.ends.exits import capital, finding
+from raykeeper.diagnose.hangs.model import NEARLY, OpenTask, Party, Standstill
+from raykeeper.diagnose.model import Certainty, Finding
+from raykeeper.history.stack_report import ranges_text
+from raykeeper.wording import counted
+
+_MAY_BE_SLOW = "It may only be slow. See whether `raykeeper stacks` still shows this in a few minutes."
+_MAY_BE_WOKEN = "Something outside the job may yet wake it."
+_DOING = {
+    "lock": "waits on a lock, queue or event at {where}",
+    "call": "is in one call at {where}",
+    "busy": "is computing at {where}",
+    "ray": "waits in {call} at {where}",
+    "collective": "is in {call} at {where}",
+    "idle": "has returned from its work",
+}
+
+
+def hang(
+    certainty: Certainty, guilty: Party, summary: str, others: Sequence[Party], **more: object
+) -> Finding:
+    """A finding about `guilty`, with one stack of each kind as its evidence."""
+    shown = {party.stack: party for party in reversed((guilty, *others))}
+    quotes = [party.quote() for party in (guilty, *others) if shown[party.stack] is party]
+    still = guilty.still or max(party.still for party in others)
+    waited = min([still, *(party.still for party in others if party.doing == "collective")])
+    since = guilty.process.snapshot.time - waited
+    return replace(
+        finding("hang", certainty, guilty.name, capital(summary), *quotes),
+        time=since,
+        stuck_since=None if guilty.doing == "busy" else since,
+        node=guilty.process.node,
+        pid=guilty.process.sample.pid,
+        workers=tuple(party.process.worker for party in (guilty, *others) if party.process.worker),
+        where=guilty.where or next((party.where for party in others), None),
+        **more,  # type: ignore[arg-type]
+    )
+
+
+def find_cycle(job: Standstill) -> Finding | None:
+    """A task in `ray.get` waits for its open children, and a queued call for those that occupy its actor."""
+    waiting = {party.process.worker: party for party in job.parties if party.doing == "ray"}
+    tasks = {task.id: task for task in job.tasks if job.time - task.since >= job.stall_seconds * NEARLY}
+    children: dict[str | None, list[str]] = defaultdict(list)
+    occupants: dict[str | None, list[str]] = defaultdict(list)
+    for task in job.tasks:
+        children[task.parent].append(task.id)
+        if task.state == "running" and task.actor:
+            occupants[task.actor].append(task.id)
+    waits_for = {
+        task.id: occupants[task.actor] if task.state == "queued" else children[task.id]
+        for task in tasks.values()
+        if task.state == "queued" or (task.state == "running" and task.worker in waiting)
+    }
+    # An actor with several threads is free again once any of them is.
+    while free := [id for id, its in waits_for.items() if _may_go_on(tasks[id], its, waits_for)]:
+        for id in free:
+            del waits_for[id]
+    try:
+        graphlib.TopologicalSorter(waits_for).prepare()
+    except graphlib.CycleError as error:
+        ring = [tasks[id] for id in reversed(error.args[1][1:])]
+    else:
+        return None
+    first = min(range(len(ring)), key=lambda at: (ring[at].state != "running", ring[at].since))
+    ring = ring[first:] + ring[:first]
+    parties = [waiting[task.worker] for task in ring if task.state == "running"]
+    steps = [
+        f"{task.name} waits at {waiting[task.worker].where} for {after.name}"
+        if task.state == "running"
+        else f"{task.name} is queued behind {after.name}"
+        for task, after in zip(ring, [*ring[1:], ring[0]], strict=True)
+    ]
+    is_proven = all(party.call == "ray.get" for party in parties) and all(
+        task.state == "queued" or len(children[task.id]) == 1 for task in ring
+    )
+    names = list(dict.fromkeys(task.name for task in ring if task.state == "running"))
+    summary = (
+        f"{' and '.join(names)} wait for each other"
+        if len(names) > 1
+        else f"{names[0]} waits for its own actor"
+    )
+    return hang(
+        "certain" if is_proven else "likely",
+        parties[-1],
+        f"{summary}, so {ring[-1].name} can never start.",
+        parties[:-1],
+        cycle=tuple(steps),
+        fix="Do not wait for an actor that is waiting for you. Pass the value as an argument, return the "
+        "reference instead of getting it, or give the actor `max_concurrency`.",
+        to_settle=None
+        if is_proven
+        else "One of them has other calls open, and may be waiting only for those.",
+    )
+
+
+def _may_go_on(task: OpenTask, needs: Sequence[str], stuck: dict[str, list[str]]) -> bool:
+    are_stuck = [id in stuck for id in needs]
+    return not (are_stuck and (all if task.state == "queued" else any)(are_stuck))
+
+
+def find_absent_rank(job: Standstill) -> Finding | None:
+    """The one that is elsewhere while the others wait in a collective."""
+    has_culprit = any(party.doing == "lock" and party.process.rank is not None for party in job.parties)
+    waiters = [party for party in job.parties if _waits_for_peers(party, job, has_culprit)]
+    if not waiters:
+        return None
+    kinds = {_kind(party) for party in waiters}
+    peers = [party for party in job.parties if not party.process.sample.is_driver and _kind(party) in kinds]
+    ranks = {party.process.rank for party in peers} - {None}
+    absent = [party for party in peers if not any(party is one for one in waiters)]
+    if any(party.doing in ("moving", "collective") for party in absent):
+        return None  # As while one rank evaluates, or saves a checkpoint.
+    places: dict[tuple[str | None, str], list[Party]] = defaultdict(list)
+    for party in waiters:
+        places[party.where, party.call].append(party)
+    # Where as many are here as there, the first rank is the more likely to have a branch of its own.
+    odd, *rest = sorted(
+        places.values(), key=lambda some: (len(some), -min(p.process.rank or 0 for p in some))
+    )
+    fix = "Every rank must make the same collective calls in the same order. See why this one does not."
+    if absent:
+        order = ("busy", "call", "lock", "ray", "idle")
+        guilty = min(absent, key=lambda party: (order.index(party.doing), party.process.rank or 0))
+        alike = [party for party in absent if party.stack == guilty.stack]
+        is_stuck = guilty.doing == "lock" or (
+            guilty.doing == "idle" and bool(ranks or len(alike) == len(absent))
+        )
+        too = f", like {counted(len(alike) - 1, 'other')}," if len(alike) > 1 else ""
+        summary = f"{guilty.name}{too} {_doing(guilty)}, while {_waiting(rest[-1] if rest else odd)}."
+        doubt = _MAY_BE_WOKEN if is_stuck else _MAY_BE_SLOW
+        return hang("likely" if is_stuck else "possible", guilty, summary, waiters, fix=fix, to_settle=doubt)
+    if rest:
+        summary = f"{odd[0].name} {_doing(odd[0])}, while {_waiting(rest[-1])}."
+        doubt = "They may belong to different groups, each waiting for something else."
+        return hang("likely", odd[0], summary, rest[-1], fix=fix, to_settle=doubt)
+    return hang(
+        "likely" if all(party.is_asleep for party in odd) else "possible",
+        odd[0],
+        f"{_waiting(odd)}, and no other rank is to be seen.",
+        odd,
+        fix="Check that every rank has started, that all agree on the world size and the tensors' shapes, "
+        "and that the network between them passes traffic.",
+        to_settle="Whether a rank runs where no stacks are taken.",
+    )
+
+
+def _waits_for_peers(party: Party, job: Standstill, has_culprit: bool) -> bool:
+    """Seen there each time, it may still be going round a loop. That would wake it, or make new tasks."""
+    if party.doing == "collective":
+        is_in_ray = party.call in ("report", "barrier", "broadcast_from_rank_zero") and party.is_silent
+        has_no_tasks = job.last_progress is not None and not job.has_progress
+        return party.is_asleep or party.is_spinning or (is_in_ray and has_no_tasks)
+    # NCCL's calls return at once, so its ranks wait wherever they next need the result.
+    is_held = party.doing in ("busy", "call") and (party.is_spinning or party.is_asleep)
+    return has_culprit and is_held and party.process.rank is not None
+
+
+def _kind(party: Party) -> str:
+    return "" if party.process.rank is not None else party.process.sample.title.partition(".")[0]
+
+
+def _doing(party: Party) -> str:
+    return _DOING[party.doing].format(where=party.where, call=party.call)
+
+
+def _waiting(parties: Sequence[Party]) -> str:
+    first, ranks = parties[0], [party.process.rank for party in parties if party.process.rank is not None]
+    place = f"{f'in {first.call} ' if first.call else ''}at {first.where}"
+    if len(parties) == 1:
+        return f"{first.name} waits {place}"
+    return f"{f'ranks {ranges_text(ranks)}' if ranks else counted(len(parties), 'worker')} wait {place}"
+
+
+def find_blocked_call(job: Standstill) -> Finding | None:
+    """The one call that the rest of a job waits for, when nothing else in it moves."""
+    workers = [party for party in job.parties if not party.process.sample.is_driver]
+    waiters = [party for party in job.parties if party.doing == "ray"]
+    if job.has_progress or any(party.doing in ("moving", "collective") for party in workers):
+        return None
+    blocked = [party for party in workers if party.doing in ("busy", "call", "lock")]
+    if any(not (party.is_asleep or (party.is_silent and job.last_progress is not None)) for party in blocked):
+        return None  # It prints, or may be going from task to task.
+    is_awaited = any(party.process.sample.is_driver for party in waiters)
+    if blocked and (is_awaited or all(party.doing == "lock" for party in blocked)):
+        guilty = min(blocked, key=lambda party: ("busy", "call", "lock").index(party.doing))
+        is_stuck = guilty.doing == "lock" and is_awaited
+        alike = sum(party.stack == guilty.stack for party in blocked) - 1
+        too = f", like {counted(alike, 'other')}," if alike else ""
+        waits = f", while {waiters[0].name} {_doing(waiters[0])}" if waiters else ""
+        return hang(
+            "likely" if is_stuck else "possible",
+            guilty,
+            f"{guilty.name}{too} {_doing(guilty)}{waits}.",
+            [*waiters, *blocked],
+            fix="See what that line waits for, and give it a timeout.",
+            to_settle=_MAY_BE_WOKEN if is_stuck else _MAY_BE_SLOW,
+        )
+    return None if blocked or not is_awaited else _all_wait(job, waiters)
+
+
+def _all_wait(job: Standstill, waiters: Sequence[Party]) -> Finding | None:
+    """Nothing computes, so nothing can end a wait. But Ray may be installing an environment."""
+    seen = {party.process.worker: party for party in job.parties}
+    running = [task for task in job.tasks if task.state == "running"]
+    if not running or any(
+        task.state == "unplaced" or task.worker not in seen
+        for task in job.tasks
+        if task.state in ("running", "unplaced")
+    ):
+        return None
+    if awaiting := [task for task in running if seen[task.worker].doing == "idle"]:
+        waiter = f"{waiters[0].name} {_doing(waiters[0])}"
+        summary = f"{awaiting[0].name} awaits something and runs no code, while {waiter}."
+        fix = "Look at each `await` in it: a coroutine that waits has no stack to show."
+        return hang("possible", seen[awaiting[0].worker], summary, waiters, fix=fix, to_settle=_MAY_BE_SLOW)
+    guilty = min(waiters, key=lambda party: (party.process.sample.is_driver, party.still))
+    summary = f"{guilty.name} {_doing(guilty)}, and all that still runs in the job waits too."
+    fix = "See which of them should produce what the others wait for."
+    return hang(
+        "likely", guilty, summary, waiters, fix=fix, to_settle="Another job's actor may be working on it."
+    )

@@ -1,0 +1,90 @@
+"""Asks `why` about a run in which a thread has stood still, and tells of each job that is stuck."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from raykeeper.archive.keys import RunKey
+from raykeeper.archive.stack_requests import ask_for_stacks
+from raykeeper.archive.stores.protocol import Store
+from raykeeper.errors import StoreError
+from raykeeper.node.death_verdict import findings_of
+from raykeeper.records.stacks import ASKED
+from raykeeper.threads import in_background
+
+# For the other nodes' stacks to arrive.
+_DIRECTORY_SECONDS, _BUCKET_SECONDS = 2.0, 5.0
+_RECHECK = 30.0
+# A healthy job with long tasks asks often. So rest this many times as long as an answer took.
+_REST, _LONGEST_REST = 30, 300.0
+
+Stall = dict[str, Any]  # A finding, as `why --json` gives it.
+
+
+class StallWatch:
+    """A thread that starts at the first sign of a stall.
+
+    `tell` gets each stall once, if it is more than possible. `on_timeout` gets one that has lasted `timeout`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        tell: Callable[[Stall], None],
+        timeout: float | None = None,
+        on_timeout: Callable[[Stall], None] = lambda stall: None,
+    ) -> None:
+        self.stuck_since: float | None = None  # Of the oldest stall that was told and still lasts.
+        self._store, self._tell, self._timeout, self._on_timeout = store, tell, timeout, on_timeout
+        self._run: RunKey | None = None
+        self._told: set[tuple[object, ...]] = set()
+        self._stirred, self._started = threading.Event(), threading.Lock()
+
+    def stir(self, run: RunKey) -> None:
+        """The collector's `on_stall`."""
+        self._run = run
+        self._stirred.set()
+        if self._started.acquire(blocking=False):
+            in_background(self._watch)
+
+    def _watch(self) -> None:
+        stalls: list[Stall] = []
+        due = None
+        while run := self._run:
+            waits = [
+                *([_RECHECK] if self.stuck_since else []),
+                *([max(0.0, due - time.time())] if due else []),
+            ]
+            self._stirred.wait(min(waits, default=None))
+            is_due = due is not None and time.time() >= due
+            if is_due:  # Nothing is ended on old evidence.
+                with contextlib.suppress(StoreError):
+                    ask_for_stacks(self._store, run, ASKED)
+            time.sleep(_BUCKET_SECONDS if self._store.is_remote else _DIRECTORY_SECONDS)
+            self._stirred.clear()
+            began = time.monotonic()
+            findings = findings_of(self._store.location, "/".join(self._run or run))
+            stalls = [one for one in findings if one["stuck_since"] and one["outcome"] == "unknown"]
+            self._note([one for one in stalls if one["certainty"] != "possible"])
+            oldest = min(stalls, key=lambda one: one["stuck_since"], default=None)
+            due = oldest["stuck_since"] + self._timeout if oldest and self._timeout else None
+            if oldest and is_due and due and time.time() >= due:
+                self._on_timeout(oldest)
+                return
+            rest = min(_LONGEST_REST, _REST * (time.monotonic() - began))
+            time.sleep(min(rest, max(0.0, due - time.time())) if due else rest)
+
+    def _note(self, stalls: list[Stall]) -> None:
+        self.stuck_since = min((one["stuck_since"] for one in stalls), default=None)
+        current = {tuple(one["jobs"]): one for one in stalls}
+        for jobs in current.keys() - self._told:
+            self._tell(current[jobs])
+        self._told = set(current)
+
+
+def stall_text(stall: Stall) -> str:
+    return f"Job {stall['jobs'][0]} is stuck: {stall['cause']} ({stall['certainty']}). {stall['summary']}"
