@@ -38,7 +38,7 @@ lint: .venv/.has-dev ## Check style, types and the direction of imports
 test-system: .venv/.has-dev debian-tools conda-tools ## Run the tests that need root or outside tools
 	$(BIN)/python -m pytest -m "system and not long" -rsfE $(ARGS)
 
-test-long: .venv/.has-dev debian-tools conda-tools .tools/wheels ## Run the system tests that CI has no time for
+test-long: .venv/.has-dev debian-tools conda-tools .tools/wheels .tools/verdicts/libraries ## Run the system tests that CI has no time for
 	$(BIN)/python -m pytest -m long -rsfE $(ARGS)
 
 versions: .venv/.has-dev debian-tools ## Install beside four Rays and run the core stories; ONLY=oldest picks one
@@ -50,6 +50,7 @@ faults: .venv/.has-dev debian-tools ## Put a cluster with --peers through 40 fau
 
 verdicts: .venv/.has-dev debian-tools .tools/verdicts/libraries ## Score `why` on 100 generated programs; SEED=2 draws others
 	$(BIN)/python -m tests.verdicts run build/verdicts/$(SEED) --seed $(SEED) --libraries .tools/verdicts/libraries $(ARGS)
+	$(BIN)/python -m tests.verdicts hangs build/verdicts/$(SEED) --seed $(SEED) --libraries .tools/verdicts/libraries
 
 bench: .venv/.has-dev ## Measure raykeeper against its targets
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -92,7 +93,7 @@ conda-tools:
 # Kept out of .venv, where they would hide a dependency that we forgot to declare.
 .tools/verdicts/libraries: constraints.txt | $(BIN)/pip
 	rm -rf $@ $@.partial
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --target $@.partial 'ray[data,serve,train,tune]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --target $@.partial 'ray[data,serve,train,tune]' torch
 	mv $@.partial $@
 
 # For the image build in the tests, which has no network.

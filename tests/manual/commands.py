@@ -15,6 +15,7 @@ _RANGE = re.compile(r"(?:; |(?<=\[))(?:[\d.]+<=)?x[<>]=?[\d.]+(?=\])")
 _PAGES = {
     "status": "start.md#monitoring",
     "stop": "start.md",
+    "stacks": "hangs.md",
     "switchover": "failover.md#moving-the-head",
     "grep": "reading.md#searching",
     "inject": "kubernetes.md#what-inject-changes",

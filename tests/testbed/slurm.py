@@ -62,6 +62,7 @@ class Slurm:
         settings: str,
         gpus: Sequence[Sequence[str]],
         constrain_devices: bool,
+        expose: Sequence[str],
     ) -> None:
         for program in ("munged", "slurmctld", "slurmd", "sbatch"):
             require_tool(program)
@@ -86,7 +87,7 @@ class Slurm:
         (state / "munge.key").touch(0o600)
         (state / "munge.key").write_bytes(secrets.token_bytes(128))
         network.env["SLURM_CONF"] = str(state / "slurm.conf")
-        exposed = [state]
+        exposed = [state, *map(Path, expose)]
         if prefix := os.environ.get("TESTBED_SLURM"):
             network.env["PATH"] = f"{prefix}/bin:{prefix}/sbin:{network.env['PATH']}"
             exposed.append(Path(prefix))
@@ -172,6 +173,7 @@ def slurm_cluster(
     *,
     gpus: Sequence[Sequence[str]] = (),
     constrain_devices: bool = False,
+    expose: Sequence[str] = (),
 ) -> Iterator[Slurm]:
     """`gpus` lists the type of each GPU, for each node. They are device files with no driver.
     With `constrain_devices`, each belongs to one of two sockets, and a cgroup keeps other jobs from it.
@@ -181,4 +183,4 @@ def slurm_cluster(
     with contextlib.ExitStack() as stack:
         cgroups = [stack.enter_context(child_cgroup()) for _ in range(len(gpus) or nodes)]
         network = stack.enter_context(Network(directory))
-        yield Slurm(network, tracking, cgroups, settings, gpus, constrain_devices)
+        yield Slurm(network, tracking, cgroups, settings, gpus, constrain_devices, expose)

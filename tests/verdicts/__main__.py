@@ -11,6 +11,7 @@ import click
 from tests.testbed.tools import Unavailable
 from tests.verdicts.fixtures import make_fixture
 from tests.verdicts.generator import generate
+from tests.verdicts.hangs import record_hangs
 from tests.verdicts.recording import record
 from tests.verdicts.scoring import report
 from tests.verdicts.truths import recordings_in
@@ -47,6 +48,19 @@ def run(directory: Path, seed: int, count: int, libraries: Path, venv: Path) -> 
         click.echo(f"{len(recordings)} of {len(sessions)} clusters recorded in {seconds:.0f} s", err=True)
     click.echo(f"Seed {seed}: {count} programs, kept in {directory}. An import of their logs is scored too.")
     report(recordings)
+
+
+@main.command()
+@click.argument("directory", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--seed", default=1)
+@click.option("--libraries", type=_EXISTING, help="With torch there, ranks hang too.")
+@_venv
+def hangs(directory: Path, seed: int, libraries: Path | None, venv: Path) -> None:
+    """Record programs that hang or are slow into DIRECTORY, and score them."""
+    try:
+        report([record_hangs(directory, seed, libraries, venv)])
+    except Unavailable as lack:
+        raise click.ClickException(str(lack)) from None
 
 
 @main.command()

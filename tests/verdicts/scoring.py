@@ -28,7 +28,15 @@ class Miss:
 def judge(truth: Truth, findings: list[Finding]) -> Miss | None:
     if truth.end == "failed":
         return _judge_failure(truth, findings)
-    if truth.end == "clean":
+    stalls = [f for f in findings if f["cause"] in ("hang", "unschedulable")]
+    if truth.end == "stuck or slow":
+        return _judge_failure(truth, stalls)
+    if truth.end == "stuck":
+        is_timid = findings and findings[0]["certainty"] == "possible"
+        return _miss(_wanted(truth), findings[0]) if is_timid else _judge_failure(truth, findings)
+    if truth.end == "slow":
+        wrong, wanted = [f for f in stalls if f["certainty"] != "possible"], "no more than a possible hang"
+    elif truth.end == "clean":
         wrong, wanted = findings, "no finding"
     elif truth.end == "survived":
         wrong, wanted = [f for f in findings if f["outcome"] != "recovered"], "only recovered findings"

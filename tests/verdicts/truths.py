@@ -19,10 +19,13 @@ class Truth(msgspec.Struct, frozen=True, kw_only=True):
     | `survived` | Something in it failed, and it went on to succeed |
     | `clean` | Nothing failed |
     | `unseen` | The recorder could not see how it ended. `causes` are the true ones, if it failed |
+    | `stuck` | It hangs, of one of `causes` at `line` |
+    | `stuck or slow` | The same, but nothing tells it from a slow one |
+    | `slow` | It was healthy and still going |
     """
 
     name: str = ""
-    end: Literal["failed", "survived", "clean", "unseen"]
+    end: Literal["failed", "survived", "clean", "unseen", "stuck", "stuck or slow", "slow"]
     causes: tuple[str, ...] = ()
     #: As `train.py:12`.
     line: str | None = None

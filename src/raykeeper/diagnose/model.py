@@ -53,6 +53,7 @@ class Finding:
     error: str | None = None  # The innermost exception, as "Type: message".
     where: str | None = None  # The user's own frame nearest to it, as FILE:LINE.
     stuck_since: float | None = None  # Of a hang, unless it may be computing.
+    seen_at: float | None = None  # When the stacks that show a hang were taken.
     cycle: tuple[str, ...] = ()  # Who waits for whom. The last waits for the first.
 
 

@@ -71,7 +71,7 @@ def heading_of(group: StackGroup) -> str:
     names = [
         f"ranks {ranges_text(known)} ({title})"
         if (known := [rank for rank in some if rank is not None])
-        else f"{len(some)} x {title}"
+        else f"{len(some)} x {title}".removeprefix("1 x ")
         for title, some in ranks.items()
     ]
     hosts = sorted({process.host for process, _ in members})

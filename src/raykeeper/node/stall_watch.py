@@ -18,7 +18,7 @@ from raykeeper.threads import in_background
 
 # For the other nodes' stacks to arrive.
 _DIRECTORY_SECONDS, _BUCKET_SECONDS = 2.0, 5.0
-_RECHECK = 30.0
+_RECHECK, _CLOCK_SKEW = 30.0, 5.0
 # A healthy job with long tasks asks often. So rest this many times as long as an answer took.
 _REST, _LONGEST_REST = 30, 300.0
 
@@ -60,8 +60,8 @@ class StallWatch:
                 *([max(0.0, due - time.time())] if due else []),
             ]
             self._stirred.wait(min(waits, default=None))
-            is_due = due is not None and time.time() >= due
-            if is_due:  # Nothing is ended on old evidence.
+            asked = time.time()
+            if due and asked >= due:
                 with contextlib.suppress(StoreError):
                     ask_for_stacks(self._store, run, ASKED)
             time.sleep(_BUCKET_SECONDS if self._store.is_remote else _DIRECTORY_SECONDS)
@@ -72,11 +72,12 @@ class StallWatch:
             self._note([one for one in stalls if one["certainty"] != "possible"])
             oldest = min(stalls, key=lambda one: one["stuck_since"], default=None)
             due = oldest["stuck_since"] + self._timeout if oldest and self._timeout else None
-            if oldest and is_due and due and time.time() >= due:
+            # Never on old stacks: a full archive would hide that the job has moved since.
+            if oldest and due and oldest["seen_at"] >= max(due, asked) - _CLOCK_SKEW and asked >= due:
                 self._on_timeout(oldest)
                 return
             rest = min(_LONGEST_REST, _REST * (time.monotonic() - began))
-            time.sleep(min(rest, max(0.0, due - time.time())) if due else rest)
+            time.sleep(min(rest, max(0.0, due - time.time())) if due and due > asked else rest)
 
     def _note(self, stalls: list[Stall]) -> None:
         self.stuck_since = min((one["stuck_since"] for one in stalls), default=None)

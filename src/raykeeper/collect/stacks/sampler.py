@@ -27,7 +27,7 @@ from raykeeper.raycompat.stacks import IDLE, is_rays_own_driver, rank_among, tit
 from raykeeper.records import stacks as records
 from raykeeper.threads import in_background
 
-_SAMPLES_IN_A_STALL = 6
+_SAMPLES_IN_A_STALL, _FEWEST_IN_A_STALL = 6, 3
 _SHARE_OF_THE_HOST = 0.005
 _CPU_A_READING = 0.015  # py-spy's seconds for one process.
 _LONGEST_REPEAT = 3600.0
@@ -98,7 +98,7 @@ class StackSampler:
 
     def _pause(self) -> float:
         affordable = len(self._tracks) * _CPU_A_READING / (_SHARE_OF_THE_HOST * self._cores)
-        return max(self._stall / _SAMPLES_IN_A_STALL, affordable)
+        return min(max(self._stall / _SAMPLES_IN_A_STALL, affordable), self._stall / _FEWEST_IN_A_STALL)
 
     def _sample_and_judge(self) -> None:
         if not self._tracks.keys() <= self._members().keys():

@@ -21,6 +21,7 @@ from raykeeper.raycompat.state.schemas import Row
 from raykeeper.raycompat.state.tasks import ENDS, PROGRESS
 
 _MOST_OPEN_TASKS = 5000
+_BRIEFEST, _WHOLE = 0.1, 0.9  # Shares of a stall. A cycle is proven at once, and all else takes time.
 _IN_A_GROUP = re.compile(r"(.+?)_group_(?:\d+_)?([0-9a-f]{36})")
 
 
@@ -35,7 +36,7 @@ class StandstillReader:
         self._directories, self._state, self._facts = directories, state, facts
 
     def standstills(self, jobs: Sequence[JobEvidence]) -> list[Standstill]:
-        """Of the jobs in which a thread had been still for a whole stall."""
+        """Of the jobs in which a thread had stood still."""
         unsettled = [job for job in jobs if job.ids and job.end.outcome != "succeeded"]
         return list(filter(None, map(self._standstill, unsettled[-MOST_JOBS:])))
 
@@ -61,9 +62,13 @@ class StandstillReader:
             for one in processes
             if gone.get(one.worker or "", math.inf) > min(until, time.time()) - stall / 2
         ]
-        parties = [party_of(one) for one in processes if not one.sample.error]
-        if not stall or not any(party.still >= stall for party in parties):
+        processes = [one for one in processes if not one.sample.error]
+        longest = max((party_of(one, stall).still for one in processes), default=0.0)
+        if not stall or longest < stall * _BRIEFEST:
             return None
+        if is_brief := longest < stall * _WHOLE:
+            stall = longest
+        parties = [party_of(one, stall) for one in processes]
         tasks = list(self._open_tasks(at, until - AFTER_A_SIGNAL))
         own = [task for task, _ in tasks if task.job in ids]
         requests, holdings = self._claims(tasks, at, stall)
@@ -86,6 +91,7 @@ class StandstillReader:
             [row["node_id"] for row in nodes if row["resources_total"]],
             "command" in self._facts,
             until=min(ended or math.inf, *(self._heard(one.node) for one in processes)),
+            is_brief=is_brief,
             has_ended=job.end.outcome != "running",
             has_failed=job.end.outcome == "failed",
             was_timed_out="stall_timeout" in self._facts,

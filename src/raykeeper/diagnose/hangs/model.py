@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from raykeeper.diagnose.ends.exits import capital
 from raykeeper.diagnose.model import Quote
 from raykeeper.history.stack_report import frame_text, place_of
 from raykeeper.history.stacks import ProcessStacks
@@ -24,6 +25,7 @@ class Party:
     """A process, and its thread that says most of what it is doing."""
 
     process: ProcessStacks
+    long: float  # The seconds that count as a stall.
     doing: Doing
     thread: ThreadSample | None = None
     stack: Stack = ()
@@ -45,11 +47,11 @@ class Party:
     @property
     def is_asleep(self) -> bool:
         """Then it cannot have gone round a loop between samples."""
-        return self.thread is not None and self.thread.asleep >= self.process.snapshot.stall_seconds * NEARLY
+        return self.thread is not None and self.thread.asleep >= self.long
 
     @property
     def is_silent(self) -> bool:
-        return self.process.sample.silent >= self.process.snapshot.stall_seconds * NEARLY
+        return self.process.sample.silent >= self.long
 
     @property
     def is_spinning(self) -> bool:
@@ -111,6 +113,7 @@ class Standstill:
     nodes: Sequence[str] = ()
     is_fixed: bool = False  # No autoscaler can add a node.
     until: float = 0.0  # No move was seen up to then.
+    is_brief: bool = False  # It has not lasted a whole stall, and `stall_seconds` is what it has.
     has_ended: bool = False
     has_failed: bool = False
     was_timed_out: bool = False  # By `run --stall-timeout`.
@@ -120,22 +123,31 @@ class Standstill:
         return self.last_progress is not None and self.time - self.last_progress < self.stall_seconds * NEARLY
 
 
-def party_of(process: ProcessStacks) -> Party:
+def sentence(text: str) -> str:
+    """With a capital, unless it begins with the name of a task."""
+    return capital(text) if text.startswith(("the ", "a ", "an ", "rank ", "ranks ")) else text
+
+
+def party_of(process: ProcessStacks, stall_seconds: float) -> Party:
+    long = stall_seconds * NEARLY
     threads = [(thread, stack) for thread, stack in process.threads() if guilty_frame(stack)]
     if process.sample.is_driver:
         working = [one for one in threads if one[0].is_main or wait_in(one[1])[0] == "ray"]
     else:
         working = [one for one in threads if is_in_a_task(one[1]) or wait_in(one[1])[0] == "collective"]
-    parties = [_party(process, thread, stack, threads) for thread, stack in working]
+    parties = [_party(process, long, thread, stack, threads) for thread, stack in working]
     order: Sequence[Doing] = ("collective", "moving", "busy", "call", "ray", "lock")
-    return min(parties, key=lambda one: order.index(one.doing), default=Party(process, "idle"))
+    return min(parties, key=lambda one: order.index(one.doing), default=Party(process, long, "idle"))
 
 
 def _party(
-    process: ProcessStacks, thread: ThreadSample, stack: Stack, threads: Sequence[tuple[ThreadSample, Stack]]
+    process: ProcessStacks,
+    long: float,
+    thread: ThreadSample,
+    stack: Stack,
+    threads: Sequence[tuple[ThreadSample, Stack]],
 ) -> Party:
     wait, call = wait_in(stack)
-    long = process.snapshot.stall_seconds * NEARLY
     doing: Doing = "call"
     if thread.still < long or (wait == "transfer" and thread.asleep < long):
         doing = "moving"
@@ -150,7 +162,7 @@ def _party(
             doing = "moving"
         elif not is_in_a_library(stack) and not any(_is_users(its) for _, its in awake):
             doing = "lock"
-    return Party(process, doing, thread, stack, call)
+    return Party(process, long, doing, thread, stack, call)
 
 
 def _is_users(stack: Stack) -> bool:

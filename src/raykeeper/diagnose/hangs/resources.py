@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from raykeeper.diagnose.ends.exits import capital, finding
-from raykeeper.diagnose.hangs.model import Claim, Standstill
+from raykeeper.diagnose.ends.exits import finding
+from raykeeper.diagnose.hangs.model import Claim, Standstill, sentence
 from raykeeper.diagnose.model import Certainty, Finding, Quote
 from raykeeper.raycompat.state.placement import resources_text
 from raykeeper.wording import counted
@@ -41,14 +41,14 @@ def find_unplaced(job: Standstill) -> Finding | None:
             asks = resources_text(total) + (f" in {bundles} bundles" if bundles > 1 else "")
             waiter, state = waiters[0], Quote("state", None, f"{what} is waiting for a node")
             summary = (
-                f"{capital(what)} asks for {asks}, {why}. {capital(waiter.name)} waits at {waiter.where}."
+                f"{sentence(what)} asks for {asks}, {why}. {sentence(waiter.name)} waits at {waiter.where}."
             )
             since = waiter.process.snapshot.time - waiter.still
-            since = max(since, job.last_progress or 0)
             return replace(
                 finding("unschedulable", certainty, what.partition(",")[0], summary, waiter.quote(), state),
                 time=since,
                 stuck_since=since if certainty != "possible" else None,
+                seen_at=waiter.process.snapshot.time,
                 where=waiter.where,
                 node=waiter.process.node,
                 fix=fix,

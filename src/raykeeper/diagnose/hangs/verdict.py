@@ -30,9 +30,12 @@ _RETOLD = ("hang", "unschedulable")
 
 def judge(job: Standstill) -> Finding | None:
     found = find_cycle(job) or find_unplaced(job) or find_absent_rank(job) or find_blocked_call(job)
-    if found is None:
+    if found is None or (job.is_brief and not (found.cycle and found.certainty == "certain")):
         return None
     since = found.time or job.time
+    if not job.has_progress:  # One thread may have stood still long before the rest of the job did.
+        since = max(since, job.last_progress or 0)
+    found = replace(found, time=since, stuck_since=found.stuck_since and since)
     lasted = duration_text(max(job.until, job.time) - since, 2)
     lasted += f", since {datetime.fromtimestamp(since):%H:%M:%S}"
     more = f"raykeeper stacks {job.ref}"

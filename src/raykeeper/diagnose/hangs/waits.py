@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from raykeeper.diagnose.ends.exits import capital, finding
-from raykeeper.diagnose.hangs.model import NEARLY, OpenTask, Party, Standstill
+from raykeeper.diagnose.ends.exits import finding
+from raykeeper.diagnose.hangs.model import NEARLY, OpenTask, Party, Standstill, sentence
 from raykeeper.diagnose.model import Certainty, Finding
 from raykeeper.history.stack_report import ranges_text
 from raykeeper.wording import counted
@@ -32,12 +32,13 @@ def hang(
     shown = {party.stack: party for party in reversed((guilty, *others))}
     quotes = [party.quote() for party in (guilty, *others) if shown[party.stack] is party]
     still = guilty.still or max(party.still for party in others)
-    waited = min([still, *(party.still for party in others if party.doing == "collective")])
+    waited = min([still, *(party.still for party in others if party.doing != "idle")])
     since = guilty.process.snapshot.time - waited
     return replace(
-        finding("hang", certainty, guilty.name, capital(summary), *quotes),
+        finding("hang", certainty, guilty.name, sentence(summary), *quotes),
         time=since,
         stuck_since=None if guilty.doing == "busy" else since,
+        seen_at=guilty.process.snapshot.time,
         node=guilty.process.node,
         pid=guilty.process.sample.pid,
         workers=tuple(party.process.worker for party in (guilty, *others) if party.process.worker),
@@ -83,7 +84,8 @@ def find_cycle(job: Standstill) -> Finding | None:
     is_proven = all(party.call == "ray.get" for party in parties) and all(
         task.state == "queued" or len(children[task.id]) == 1 for task in ring
     )
-    names = list(dict.fromkeys(task.name for task in ring if task.state == "running"))
+    running = [task for task in ring if task.state == "running"]
+    names = list(dict.fromkeys(f"{task.name} ({waiting[task.worker].where})" for task in running))
     summary = (
         f"{' and '.join(names)} wait for each other"
         if len(names) > 1

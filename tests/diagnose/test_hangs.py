@@ -1,0 +1,151 @@
+"""What is made of a job's stacks and open tasks, with no cluster."""
+
+from dataclasses import replace
+
+import pytest
+
+from raykeeper.diagnose.ends.exits import finding
+from raykeeper.diagnose.hangs.model import Claim, OpenTask, Standstill, party_of
+from raykeeper.diagnose.hangs.verdict import judge, with_hangs
+from raykeeper.history.stacks import ProcessStacks
+from raykeeper.records.stacks import CodeFrame, ProcessSample, StackSnapshot, ThreadSample
+
+_NOW = 10_000.0
+_SITE = "/venv/lib/python3.11/site-packages"
+_CALLER = CodeFrame(f"{_SITE}/ray/_private/worker.py", 1, "main_loop")
+_GET = (CodeFrame(f"{_SITE}/ray/_private/worker.py", 9, "Worker.get_objects"),)
+_QUEUE = (CodeFrame("/usr/lib/python3.11/queue.py", 171, "Queue.get"),)
+_SOCKET = (CodeFrame("/usr/lib/python3.11/socket.py", 706, "readinto"),)
+_ASLEEP, _SPINNING = {"asleep": 70.0}, {"cpu": 1.0}
+_LOCKED = {"inner": _QUEUE, "on_lock": True, **_ASLEEP}
+
+
+def _collective(name="all_reduce"):
+    return (CodeFrame(f"{_SITE}/torch/distributed/distributed_c10d.py", 5, name),)
+
+
+def _party(title, line=None, inner=(), *, rank=None, silent=70.0, **thread):
+    stack = (*inner, CodeFrame("/work/train.py", line, "f"), _CALLER) if line else (_CALLER,)
+    threads = (ThreadSample(0, is_main=True, **{"still": 70.0, **thread}),)
+    sample = ProcessSample(1, title == "driver", title, rank, threads, silent=silent)
+    snapshot = StackSnapshot(_NOW, "stall", (sample,), (stack,))
+    return party_of(ProcessStacks(sample, snapshot, "node", "host", f"{title}{rank or ''}", "01", rank), 60)
+
+
+def _job(*parties, **known):
+    defaults = {"last_progress": _NOW - 70, "capacity": {"node": {"CPU": 2}}, "nodes": ["node"]}
+    return Standstill("run", ["01"], _NOW, 60, [_party("driver", 1, _GET), *parties], **defaults | known)
+
+
+def _verdict(job):
+    found = judge(job)
+    return found and (found.cause, found.certainty, int(found.where.rpartition(":")[2]))
+
+
+@pytest.mark.parametrize(
+    ("waiter", "odd", "expected"),
+    [
+        (_ASLEEP, {"line": 7, **_LOCKED}, ("hang", "likely", 7)),
+        (_SPINNING, {"line": 7, **_LOCKED}, ("hang", "likely", 7)),
+        (_ASLEEP, {}, ("hang", "likely", 9)),  # It has returned.
+        (_ASLEEP, {"line": 7, "inner": _collective("barrier"), **_ASLEEP}, ("hang", "likely", 7)),
+        (_ASLEEP, {"line": 7, **_ASLEEP}, ("hang", "possible", 7)),
+        (_SPINNING, {"line": 7, **_SPINNING}, ("hang", "possible", 7)),
+        (_ASLEEP, {"line": 7, "still": 0.0}, None),  # It evaluates.
+        (_ASLEEP, {"line": 7, "inner": _SOCKET}, None),  # It downloads.
+        ({}, {"line": 7}, None),  # Both go round a loop, and are met at their slowest lines.
+    ],
+)
+def test_a_rank_that_is_elsewhere(waiter, odd, expected):
+    waiters = [_party("Rank", 9, _collective(), rank=rank, **waiter) for rank in (0, 2, 3)]
+    assert _verdict(_job(*waiters, _party("Rank", rank=1, **odd))) == expected
+
+
+def test_ranks_that_spin_on_a_result_of_nccls_wait_too():
+    waiters = [_party("Rank", 9, rank=rank, **_SPINNING) for rank in (0, 2, 3)]
+    found = judge(_job(*waiters, _party("Rank", 7, rank=1, **_LOCKED)))
+    assert (found.subject, found.certainty) == ("rank 1 (Rank)", "likely")
+    assert "ranks 0, 2-3 wait at /work/train.py:9" in found.summary
+
+
+@pytest.mark.parametrize(
+    ("workers", "known", "expected"),
+    [
+        ([_LOCKED], {}, ("hang", "likely", 7)),
+        ([_ASLEEP], {}, ("hang", "possible", 7)),
+        ([_SPINNING], {}, ("hang", "possible", 7)),
+        ([{"silent": 3.0}], {}, None),
+        ([{"inner": _SOCKET}], {}, None),
+        ([_LOCKED, {"still": 0.0}], {}, None),
+        ([_LOCKED, _SPINNING], {}, ("hang", "possible", 7)),
+        ([_LOCKED], {"last_progress": _NOW - 5}, None),
+        ([{}], {"last_progress": None}, None),  # It may be one short task after another.
+        ([], {}, None),
+    ],
+)
+def test_one_long_call(workers, known, expected):
+    assert _verdict(_job(*(_party("work", 7, **one) for one in workers), **known)) == expected
+
+
+def test_a_computation_is_never_timed_out():
+    assert judge(_job(_party("work", 7, **_SPINNING))).stuck_since is None
+    assert judge(_job(_party("work", 7, **_ASLEEP))).stuck_since == _NOW - 70
+
+
+def _task(name, state, parent=None):
+    return OpenTask(name, name, state, _NOW - 70, "01", parent, name[0], name if state == "running" else None)
+
+
+_CYCLE = [
+    _task("A.step", "running"),
+    _task("B.pull", "running", "A.step"),
+    _task("A.get", "queued", "B.pull"),
+]
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ([], ("hang", "certain", 8)),
+        ([_task("C.other", "running", "B.pull")], ("hang", "likely", 8)),
+        ([_task("A.thread", "running")], None),  # When that ends, A is free.
+    ],
+)
+def test_a_cycle(more, expected):
+    others = [_party(task.name, 3, still=0.0) for task in more]
+    job = _job(_party("A.step", 5, _GET), _party("B.pull", 8, _GET), *others, tasks=[*_CYCLE, *more])
+    assert _verdict(job) == expected
+
+
+@pytest.mark.parametrize(
+    ("wanted", "holder", "expected", "words"),
+    [
+        ({"GPU": 1}, None, "certain", "which no node has"),
+        ({"CPU": 3}, None, "certain", "no node has more than 2 CPU"),
+        ({"CPU": 1}, ("actor", "01"), "certain", "the actor Env holds 2 CPU"),
+        ({"CPU": 1}, ("placement group", "02"), "possible", "the placement group Env holds 2 CPU"),
+        ({"CPU": 1}, ("task", "02"), None, ""),  # A queue.
+        ({"CPU": 1}, None, None, ""),  # Its environment is being installed.
+    ],
+)
+def test_work_that_waits_for_resources(wanted, holder, expected, words):
+    holdings = [Claim(holder[0], "Env", [{"CPU": 2}], holder[1], "node")] if holder else []
+    found = judge(_job(requests=[Claim("task", "infer", [wanted], "01")], holdings=holdings, is_fixed=True))
+    assert (found and found.certainty) == expected
+    assert not found or (found.cause == "unschedulable" and words in found.summary)
+
+
+@pytest.mark.parametrize(
+    ("call", "other", "expected"),
+    [
+        (_LOCKED, {"cause": "slurm-time-limit"}, ["hang", "slurm-time-limit"]),
+        (_ASLEEP, {"cause": "slurm-time-limit"}, ["slurm-time-limit", "hang"]),
+        (_LOCKED, {"cause": "user-exception"}, ["user-exception"]),
+        (_LOCKED, {"cause": "kernel-oom", "outcome": "unknown", "time": _NOW - 75}, ["kernel-oom", "hang"]),
+    ],
+)
+def test_a_hang_goes_before_its_end_and_after_its_beginning(call, other, expected):
+    fields = {"outcome": "fatal", "time": _NOW, "jobs": ("01",), **other}
+    known = replace(finding("unknown", "certain", "", ""), **fields)
+    job = _job(_party("work", 7, **call), has_ended=True, has_failed=True)
+    assert [found.cause for found in with_hangs([known], [job], lambda _: True)] == expected
