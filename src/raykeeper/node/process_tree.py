@@ -22,6 +22,7 @@ from raykeeper.node.plan import NodePlan
 from raykeeper.node.state_files import NodeRecord
 from raykeeper.raycompat.export_switch import start_environment
 from raykeeper.raycompat.process import daemons
+from raykeeper.raycompat.process.environment import stack_variables
 
 
 def release_address(holder: NodeHolder) -> None:
@@ -46,7 +47,9 @@ class NodeProcesses:
             path.unlink(missing_ok=True)
         node = cls(holder, NodeRecord(pid_space=processes.pid_space(), started=time.time()))
         starting = dataclasses.replace(
-            plan, environment=start_environment(plan.options, plan.environment, plan.ray)
+            plan,
+            environment=start_environment(plan.options, plan.environment, plan.ray)
+            | stack_variables(plan.environment),
         )
         node._spawn([*plan.argv, *(gateway.ray_options if gateway else ())], starting)
         if gateway:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from raykeeper.raycompat.api.gcs import Gcs, GcsError
 from raykeeper.raycompat.logs.layout import LOGS
-from raykeeper.raycompat.process.environment import path_with_shim, stack_variables
+from raykeeper.raycompat.process.environment import path_with_shim
 from raykeeper.raycompat.process.install import ray_version
 from raykeeper.raycompat.process.options import StartOptions
 from raykeeper.raycompat.state.export_files import EXPORTS_DIR, EXPORTS_LABEL, OWN_EXPORTS_MARKER
@@ -30,8 +30,7 @@ _HEAD_PATIENCE = 5.0
 
 def start_environment(options: StartOptions, environ: Mapping[str, str], ray: Path) -> dict[str, str]:
     """The environment for a `ray start` that is about to run."""
-    switch = switch_variables(options, environ, lambda: ray_version(ray))
-    return {**_without_ours(environ), **stack_variables(environ), **switch}
+    return {**_without_ours(environ), **switch_variables(options, environ, lambda: ray_version(ray))}
 
 
 def switch_variables(
