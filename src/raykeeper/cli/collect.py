@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 import sys
@@ -25,9 +26,12 @@ from raykeeper.errors import RaykeeperError
 from raykeeper.host.escapes import one_line, plain
 
 if TYPE_CHECKING:
+    from raykeeper.archive.stores.protocol import Store
     from raykeeper.collect.stdout.feed import LogFeed
+    from raykeeper.node.stall_watch import StallWatch
 
 _LINGER = 3.0
+_ROOM_FOR_WHY = 1 << 30
 
 
 @click.command("collect", short_help="Record a Ray that someone else started.")
@@ -109,12 +113,17 @@ def command(
     else:
         say(f"Recording Ray's logs from {where} to {store.location}, as cluster {settings.cluster}.")
     feed, talk = _open_feed() if stdout else (None, say)
-    collector = Collector(store, settings, talk, feed)
+    stalls = _watch_stalls(store, talk) if metrics_port and not once else None
+    collector = Collector(
+        store, dataclasses.replace(settings, on_stall=stalls.stir if stalls else None), talk, feed
+    )
     if metrics_port:
         from raykeeper.node.status.metrics import MetricsSnapshot, serve_metrics
 
         serve_metrics(
-            metrics_host, metrics_port, lambda: MetricsSnapshot(settings.cluster, collector.progress)
+            metrics_host,
+            metrics_port,
+            lambda: MetricsSnapshot(settings.cluster, collector.progress, stalls=stalls),
         )
     trimming = None
     if trim_local:
@@ -145,6 +154,19 @@ def command(
     stored = [run for run in outcome.runs if run not in outcome.pruned]
     nothing = "nothing, since " + ("its runs were pruned" if outcome.pruned else "no Ray ran")
     say(f"Stored and sealed: {', '.join(stored[-3:]) or nothing}.")
+
+
+def _watch_stalls(store: Store, talk: Callable[[str], None]) -> StallWatch | None:
+    """`why` needs memory for each of a run's tasks. In a small container, the collector would die with it."""
+    from raykeeper.host.cgroups import cgroups_of
+    from raykeeper.host.memory_pressure import memory_group
+    from raykeeper.node.stall_watch import StallWatch, stall_text
+
+    group = memory_group(cgroups_of(os.getpid()))
+    if group and (group.limit() or math.inf) < _ROOM_FOR_WHY:
+        talk("/metrics has no raykeeper_stall_seconds, which needs a memory limit of 1 GiB or more.")
+        return None
+    return StallWatch(store, lambda stall: talk(one_line(stall_text(stall))))
 
 
 def _open_feed() -> tuple[LogFeed, Callable[[str], None]]:

@@ -45,7 +45,7 @@ class PeerService:
     ) -> None:
         """`service` is the worker's."""
         plan, head_slot = self.plan, self._head_slot
-        with service.recording(self.worker_slot, stop, say, finished) as (journal, collector):
+        with service.recording(self.worker_slot, stop, say, finished) as (journal, collector, stalls):
             service.occupy(self._helpers_slot, self._identity)
             controller = RedisController(plan, self._helpers_slot, head_slot, journal)
             leave = threading.Event()
@@ -54,7 +54,7 @@ class PeerService:
                 shim = beside_a_head(worker.environment, worker.options)
                 worker = worker.with_environment(shim)
             supervisor = Supervisor(self.worker_slot, worker, journal, collector, leave)
-            service.serve_metrics(collector, supervisor)
+            service.serve_metrics(collector, supervisor, stalls)
             head = None
             if plan.head and head_slot:
                 service.occupy(head_slot, plan.head.identity)

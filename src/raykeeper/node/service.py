@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from raykeeper.archive.stores.location import refuse_unwritable
@@ -21,6 +21,7 @@ from raykeeper.host import processes
 from raykeeper.node.journal import Journal
 from raykeeper.node.plan import NodePlan
 from raykeeper.node.slots import Slot
+from raykeeper.node.stall_watch import StallWatch, stall_text
 from raykeeper.node.status.webhook import Webhook
 from raykeeper.node.supervisor import Supervisor
 
@@ -65,9 +66,9 @@ class NodeService:
         finished: Callable[[CollectorOutcome], None],
     ) -> None:
         """`finished` learns what was archived, whether this returns or raises."""
-        with self.recording(slot, stop, say, finished) as (journal, collector):
+        with self.recording(slot, stop, say, finished) as (journal, collector, stalls):
             supervisor = Supervisor(slot, self.plan, journal, collector, stop)
-            self.serve_metrics(collector, supervisor)
+            self.serve_metrics(collector, supervisor, stalls)
             supervisor.run()
 
     def occupy(self, slot: Slot, identity: str) -> None:
@@ -82,13 +83,17 @@ class NodeService:
         )
         slot.save()
 
-    def serve_metrics(self, collector: BackgroundCollector, supervisor: Supervisor) -> None:
+    def serve_metrics(
+        self, collector: BackgroundCollector, supervisor: Supervisor, stalls: StallWatch
+    ) -> None:
         if self.metrics:
             from raykeeper.node.status.metrics import MetricsSnapshot, serve_metrics
 
             serve_metrics(
                 *self.metrics,
-                lambda: MetricsSnapshot(self.plan.cluster, collector.progress(), supervisor.reporter.status),
+                lambda: MetricsSnapshot(
+                    self.plan.cluster, collector.progress(), supervisor.reporter.status, stalls
+                ),
             )
 
     @contextlib.contextmanager
@@ -98,18 +103,21 @@ class NodeService:
         stop: StopEvent,
         say: Callable[[str], None],
         finished: Callable[[CollectorOutcome], None],
-    ) -> Iterator[tuple[Journal, BackgroundCollector]]:
+    ) -> Iterator[tuple[Journal, BackgroundCollector, StallWatch]]:
         plan = self.plan
         if not slot.has_live_node():
             refuse_unwritable(self.store)  # A running node needs its supervisor more than its archive.
         processes.adopt_orphans()
         self.occupy(slot, plan.identity)
         journal = Journal({"cluster": plan.cluster, "role": plan.role}, say, self.webhook)
-        collector = BackgroundCollector(
-            self.store, collector_settings(plan.cluster, self.flush_interval, echo=plan.echo), say
+        stalls = StallWatch(
+            self.store,
+            lambda found: journal.note("stall", stall_text(found), node=found["node"], finding=found),
         )
+        settings = collector_settings(plan.cluster, self.flush_interval, echo=plan.echo)
+        collector = BackgroundCollector(self.store, replace(settings, on_stall=stalls.stir), say)
         try:
-            yield journal, collector
+            yield journal, collector, stalls
         finally:
             deadline = (stop.at or time.monotonic()) + STOP_WITHIN
             outcome = collector.finish(max(0.5, deadline - time.monotonic()))

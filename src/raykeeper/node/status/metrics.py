@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from raykeeper.collect.settings import CollectorProgress
 from raykeeper.errors import RaykeeperError
+from raykeeper.node.stall_watch import StallWatch
 from raykeeper.node.state_files import NodeStatus
 from raykeeper.node.status.reporter import HEALTHS, WORKING
 
@@ -28,6 +29,7 @@ class MetricsSnapshot:
     cluster: str
     progress: CollectorProgress
     node: NodeStatus | None = None  # None under `collect`.
+    stalls: StallWatch | None = None  # None if nothing looks for them.
 
     def is_alive(self, now: float) -> bool:
         return now - (self.node.updated if self.node else self.progress.time) < _STALLED_AFTER
@@ -58,6 +60,10 @@ class _Families(Collector):
         yield gauge("archive_backlog_bytes", "Bytes seen and not yet stored.", progress.backlog)
         yield gauge("archive_gaps", "Gaps recorded in the sessions followed.", progress.gaps)
         yield gauge("sessions", "Ray sessions being recorded.", progress.sessions)
+        if snapshot.stalls:
+            since = snapshot.stalls.stuck_since
+            stuck = max(0.0, time.time() - since) if since else 0.0
+            yield gauge("stall_seconds", "How long a job has been stuck, or 0 if none is.", stuck)
         if node is None:
             return
         yield gauge("node_up", "Whether the node can run work.", node.health in WORKING)
