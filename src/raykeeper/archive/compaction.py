@@ -186,7 +186,8 @@ def _includes(outer: SegmentKey, inner: SegmentKey) -> bool:
 
 def is_gathered(listed: Sequence[StoreEntry]) -> bool:
     """Gathering is compaction's last step, and any later writer adds a summary of its own."""
-    return len(listed) == 1 and writer_of_summary(listed[0].key) is None
+    summaries = [entry.key for entry in listed if entry.key.endswith(".zst")]
+    return len(summaries) == 1 and writer_of_summary(summaries[0]) is None
 
 
 def _gather_summaries(
