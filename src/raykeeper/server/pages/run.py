@@ -13,6 +13,7 @@ from raykeeper.errors import UsageError
 from raykeeper.history.outcomes import RUN_ENDED
 from raykeeper.history.overview import run_ending
 from raykeeper.history.selection import Selection
+from raykeeper.history.stacks import StackReport
 from raykeeper.history.state.run_state import RunState
 from raykeeper.history.timeline import TimelineEvent, timeline
 from raykeeper.raycompat.state.schemas import Row, has_ended
@@ -21,13 +22,14 @@ from raykeeper.server.pages.charts import lay_out
 from raykeeper.server.pages.files import by_interest, machines
 from raykeeper.server.pages.rendering import page
 from raykeeper.server.pages.requests import PAGE_ROWS, ListPage, in_run, number_in, paged
+from raykeeper.server.pages.stacks import last_stacks, shown_group
 from raykeeper.server.pages.table_rows import EndedRow
 from raykeeper.server.pages.verdict import explain
 
 T = TypeVar("T")
 
 FIRST_ROWS = 10
-_LISTS = ("events", "jobs", "tasks", "actors", "workers", "gaps", "nodes")
+_LISTS = ("events", "jobs", "tasks", "actors", "workers", "gaps", "nodes", "stacks")
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
     actors = [table_rows.dead_actor(*key, row, ended) for row in _ended(state, "actors")]
     workers = [table_rows.dead_worker(*key, row, ended) for row in _ended(state, "workers")]
     files = selection.files()
+    recorded = last_stacks(selection) if show in (None, "stacks") else StackReport(None, (), ())
+    groups = listed("stacks", recorded.groups)
     return page(
         request,
         "run.html",
@@ -85,6 +89,9 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
         workers=listed("workers", _unintended_first(workers), [one for one in workers if not one.intended]),
         gaps=listed("gaps", selection.gaps()),
         nodes=listed("nodes", sorted(story.lives, key=lambda life: life.ending not in ("died", "silent"))),
+        stacks=groups,
+        stack_report=recorded,
+        stack_groups=[shown_group(group, whole=bool(show)) for group in groups.rows],
         files=_List([] if show else by_interest(files)[:FIRST_ROWS], len(files), len(files)),
     )
 

@@ -95,8 +95,9 @@ def _cite(quote: Quote, logs: Mapping[str, LogFile]) -> EvidenceLink:
 
 
 def _plot(found: Finding, directories: Sequence[LogDirectory]) -> MemoryPlot | None:
+    """Of a process that died, which one that hangs has not."""
     for directory in directories:
-        if found.pid and any(node["id"] == found.node for node in directory.nodes):
+        if found.pid and not found.seen_at and any(node["id"] == found.node for node in directory.nodes):
             return plot_memory(
                 found.pid, found.time, recorded_exits(directory).exits, host_samples(directory)
             )
