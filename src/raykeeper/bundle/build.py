@@ -17,18 +17,19 @@ from raykeeper.bundle.model import (
     DOCTOR,
     FORMAT,
     MANIFEST,
+    STACKS,
     SUMMARY,
     WHY,
     BundleLimits,
     BundleManifest,
     BundleSubject,
 )
-from raykeeper.bundle.reader import verdict_of
+from raykeeper.bundle.reader import archive_of, verdict_of
 from raykeeper.bundle.sources.archived_run import ArchiveSource
 from raykeeper.bundle.sources.host import host_tasks, learn_secrets
 from raykeeper.bundle.sources.kube_objects import KubeObjects
 from raykeeper.bundle.sources.kubernetes import KubernetesSource
-from raykeeper.bundle.summary import summary
+from raykeeper.bundle.summary import stacks_page, summary
 from raykeeper.bundle.task_pool import GatherStage, GatherTask, TaskPool
 from raykeeper.diagnose import report as why_report
 from raykeeper.diagnose.model import Verdict
@@ -149,8 +150,19 @@ def _subject(draft: BundleDraft, selection: Selection | None) -> BundleSubject |
 
 
 def _verdict(draft: BundleDraft, subject: BundleSubject | None, deadline: float) -> Verdict | None:
-    call = in_background(verdict_of, draft.root, subject)
-    if not wait([call], max(1.0, deadline - time.monotonic())).done:
+    """Also adds the page of stacks, which is read from the same copy of the runs."""
+    pages = []
+
+    def read_back() -> Verdict:
+        archive, damage = archive_of(draft.root)
+        pages.append(stacks_page(archive))
+        return verdict_of(draft.root, subject, archive, damage)
+
+    call = in_background(read_back)
+    is_done = wait([call], max(1.0, deadline - time.monotonic())).done
+    if any(pages):
+        draft.add_derived("", STACKS, pages[0].encode())
+    if not is_done:
         draft.omit("cut", "why", "It did not finish in time. Run `raykeeper why` on the bundle.")
     elif error := call.exception():
         draft.omit("failed", "why", error_text(error))

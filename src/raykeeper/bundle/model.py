@@ -17,6 +17,7 @@ _Record = TypeVar("_Record")
 FORMAT = 1
 ROOT = "raykeeper-bundle"
 SUMMARY, MANIFEST, DOCTOR, WHY = "summary.txt", "bundle.json", "doctor.json", "why.json"
+STACKS = "stacks.txt"
 RAY, HOST, KUBERNETES = "ray", "host", "kubernetes"
 # In each pod's folder.
 POD, DESCRIPTION = "pod.json", "describe.txt"

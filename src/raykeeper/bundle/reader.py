@@ -40,7 +40,7 @@ _MISSHAPEN = (ValueError, RecursionError, AttributeError, TypeError, KeyError)
 
 def why_bundle(path: Path) -> Verdict:
     with opened(path) as (root, manifest):
-        verdict = verdict_of(root, manifest.subject)
+        verdict = verdict_of(root, manifest.subject, *archive_of(root))
     reasons = [one.reason for one in manifest.omissions]
     counts = f"{reasons.count('failed')} failed, {reasons.count('cut')} cut"
     lacks = [Gap("bundle", f"Parts of the bundle are missing ({counts}). Its {SUMMARY} lists them.")]
@@ -60,10 +60,22 @@ def bundled_sources(path: Path, complain: Callable[[str], None]) -> Iterator[Imp
         complain(str(error))
 
 
-def verdict_of(root: Path, subject: BundleSubject | None) -> Verdict:
+def archive_of(root: Path) -> tuple[Archive, list[Gap]]:
+    """An unpacked bundle's runs, in memory, and the directories that could not be read."""
+    store, damage = MemoryStore("the bundle"), []
+    ensure_archive(store)
+    for folder in folders_in(root):
+        try:
+            restore(store, None, folder, fresh=True)
+        except RaykeeperError as error:
+            damage.append(Gap("damage", f"{folder.relative_to(root)}: {error}"))
+    return Archive(store), damage
+
+
+def verdict_of(root: Path, subject: BundleSubject | None, archive: Archive, damage: Sequence[Gap]) -> Verdict:
     """What befell a pod from outside comes before what Ray made of it."""
-    gaps: list[Gap] = []
-    verdicts = list(_of_runs(root, subject, gaps))
+    gaps = list(damage)
+    verdicts = list(_of_runs(archive, subject, gaps))
     of_runs = [found for verdict in verdicts for found in verdict.findings]
     of_pods = pod_findings(root, {(found.cause, found.pod) for found in of_runs}, gaps)
     roots = [found for found in of_pods if CAUSES[found.cause].depth < SignDepth.PROCESS]
@@ -75,15 +87,7 @@ def verdict_of(root: Path, subject: BundleSubject | None) -> Verdict:
     return Verdict(tuple(replace(found, more=None) for found in findings), tuple(gaps), run)
 
 
-def _of_runs(root: Path, subject: BundleSubject | None, gaps: list[Gap]) -> Iterator[Verdict]:
-    store = MemoryStore("the bundle")
-    ensure_archive(store)
-    for folder in folders_in(root):
-        try:
-            restore(store, None, folder, fresh=True)
-        except RaykeeperError as error:
-            gaps.append(Gap("damage", f"{folder.relative_to(root)}: {error}"))
-    archive = Archive(store)
+def _of_runs(archive: Archive, subject: BundleSubject | None, gaps: list[Gap]) -> Iterator[Verdict]:
     runs = archive.runs()
     asked = [run for run in runs if subject and run.id == cluster_name_from(subject.run)]
     for run in asked or runs:

@@ -30,6 +30,7 @@ from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.model import Run
 from raykeeper.history.overview import DirectorySummary
 from raykeeper.history.selection import Selection
+from raykeeper.records import stacks
 
 NODE_WEIGHT, HEAD_WEIGHT = 4, 40
 # These follow from the directory's life, which the bundle keeps.
@@ -127,9 +128,21 @@ def _copy(draft: BundleDraft, selection: Selection, place: DirectorySummary, sha
         target.omit("failed", "", damage)
     found = [pair for pair in _streams_of(source) if with_logs or pair[0].channel != FILE_CHANNEL]
     found.sort(key=lambda pair: picker.urgency(pair[0].path, pair[0].modified))
+    # A snapshot of stacks is one long line, which an even share would cut. Only the last ones matter.
+    snapshots = [
+        pair for pair in found if (pair[0].channel, pair[0].name) == (stacks.CHANNEL, stacks.SNAPSHOTS)
+    ]
+    found = [pair for pair in found if pair not in snapshots]
+    room, parts = min(share // 2, draft.limits.file_size), []
+    for stream, generation in snapshots:
+        tail = min(generation.size, room)
+        parts.append((stream, generation, 0, tail))
+        room, share = room - tail, share - tail
     count, cap = picker.allot([generation.size for _, generation in found], share, draft.limits.file_size)
-    for stream, generation in found[:count]:
-        head, tail = picker.ends(generation.size, cap)
+    parts += [
+        (stream, generation, *picker.ends(generation.size, cap)) for stream, generation in found[:count]
+    ]
+    for stream, generation, head, tail in parts:
         try:
             start = b"".join(source.reader.read(generation, 0, head))
             end = b"".join(source.reader.read(generation, generation.size - tail))
