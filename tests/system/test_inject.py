@@ -18,6 +18,7 @@ DEPLOY = PROJECT / "deploy" / "kubernetes"
 OPTIONS = {
     "claim": [],
     "bucket": ["--archive=s3://logs/ray", "--secret=keys", "--env=AWS_ALLOW_HTTP=true", "--share-processes"],
+    "stacks": ["--allow-stacks"],
 }
 
 
@@ -28,7 +29,8 @@ def injected(options):
 
 def pods_of(spec):
     for group in [spec["headGroupSpec"], *spec.get("workerGroupSpecs", [])]:
-        yield {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, **group["template"]}
+        metadata = {**group["template"].get("metadata", {}), "name": "ray"}
+        yield {"apiVersion": "v1", "kind": "Pod", **group["template"], "metadata": metadata}
 
 
 def restricted_namespace(kube_api):

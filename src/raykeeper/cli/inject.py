@@ -95,6 +95,11 @@ def _archive(context: click.Context, parameter: click.Parameter, given: str | No
     help="Let each pod's containers see one another's processes, so that exits and memory are recorded.",
 )
 @click.option(
+    "--allow-stacks",
+    is_flag=True,
+    help="As --share-processes, and let the collector take Ray's stacks even under Yama, as on Ubuntu.",
+)
+@click.option(
     "--gang-scheduled",
     is_flag=True,
     help="Request no CPU or memory: KubeRay sizes a gang without sidecars. [default: by the labels]",

@@ -8,6 +8,7 @@ import platform
 import shutil
 import subprocess
 import sysconfig
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,7 @@ _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machi
 _LARGEST_STACK = 64 << 20
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 DENIED = "The kernel does not let the collector read it."
+PR_SET_PTRACER = 0x59616D61
 
 
 class StackError(Exception):
@@ -65,6 +67,33 @@ def ptrace_scope() -> int:
     return 0
 
 
+def is_in_pod(environ: Mapping[str, str]) -> bool:
+    return "KUBERNETES_SERVICE_HOST" in environ
+
+
+def way_past_denial(scope: int, *, in_pod: bool) -> str:
+    """What would let the collector read a process, under this setting of Yama."""
+    where = " on the node" if in_pod else ""
+    if scope >= 3:
+        return f"Yama's ptrace_scope 3 forbids it to everyone. Boot with a lower one{where}."
+    if scope == 2:
+        return (
+            f"Yama's ptrace_scope 2 allows it only to root. Run `sysctl kernel.yama.ptrace_scope=1`{where}."
+        )
+    if scope == 1:
+        agree = (
+            "Use `raykeeper inject --allow-stacks`"
+            if in_pod
+            else "Start Ray with `raykeeper run` or `start`, and submit drivers as jobs"
+        )
+        lower = f"run `sysctl kernel.yama.ptrace_scope=0`{where}"
+        return f"Under Yama's ptrace_scope 1, a process must agree to be read. {agree}, or {lower}."
+    same = (
+        "The collector needs Ray's user, group and capabilities, and no security profile may forbid tracing."
+    )
+    return f"{same} See `raykeeper inject --allow-stacks`." if in_pod else same
+
+
 def read_threads(pid: int) -> list[ThreadReading]:
     threads = _dump(pid)
     # Before Python 3.11 only the address of a thread is known. That lies just above its own stack.
@@ -92,7 +121,7 @@ def _dump(pid: int) -> list[_Thread]:
             return json_codec.decode(done.stdout, list[_Thread])
         complaint = done.stderr.decode(errors="replace").strip().partition("\n")[0][:200]
         if "permission denied" in complaint.lower():
-            raise StackError(DENIED)
+            raise StackError(f"{DENIED} {way_past_denial(ptrace_scope(), in_pod=is_in_pod(os.environ))}")
     raise StackError(f"py-spy failed: {complaint.removeprefix('Error: ')}")
 
 

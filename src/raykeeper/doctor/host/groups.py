@@ -15,6 +15,7 @@ from raykeeper.doctor.host import (
     ports,
     proxies,
     redis,
+    stack_access,
     storage,
     temp_dir,
 )
@@ -61,6 +62,7 @@ def host_groups(
         CheckGroup("this host's limits", capacity.IDS, lambda: capacity.examine(options, environ)),
         CheckGroup("the lookup of this host's name", [node_ip.NODE_IP], lambda: node_ip.examine(ip)),
         CheckGroup("the proxy variables", [proxies.PROXY], check_proxies),
+        CheckGroup("the taking of stacks", [stack_access.STACKS], lambda: stack_access.examine(environ)),
         CheckGroup("the archive", [storage.ARCHIVE], lambda: storage.examine(archive, environ)),
         *_head_groups(named, environ, deadline),
         *_redis_groups(given, environ, deadline),

@@ -32,6 +32,10 @@ def collects(path):
     except OSError:
         return False
     return any(a.endswith(b"raykeeper") and b in (b"collect", b"start") for a, b in zip(words, words[1:]))
+try:
+    scope = int(open("/proc/sys/kernel/yama/ptrace_scope").read())
+except (OSError, ValueError) as error:
+    scope = 0 if isinstance(error, FileNotFoundError) else None
 scheme, is_url, rest = os.environ.get("RAYKEEPER_ARCHIVE", "").partition("://")
 print(json.dumps({
     "python": platform.python_version(),
@@ -39,6 +43,8 @@ print(json.dumps({
     "has_hook": "raykeeper" in os.environ.get("RAY_START_HOOK", ""),
     "is_collecting": any(map(collects, glob.glob("/proc/[0-9]*/cmdline"))),
     "archive": (rest if scheme == "file" else scheme + is_url) or None,
+    "uid": os.getuid(),
+    "ptrace_scope": scope,
 }))
 sys.exit(ray is None)
 """

@@ -23,6 +23,8 @@ class ContainerFacts:
     has_hook: bool = False
     is_collecting: bool = False
     archive: str | None = None
+    uid: int | None = None
+    ptrace_scope: int | None = None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from raykeeper.doctor.kubernetes.checks import (
     pods,
     shared_memory,
     sidecars,
+    stack_access,
     versions,
 )
 from raykeeper.doctor.kubernetes.fact_reader import gather
@@ -20,7 +21,18 @@ from raykeeper.doctor.kubernetes.messages import condensed
 from raykeeper.errors import error_text
 from raykeeper.kube.client import KubeClient
 
-_MODULES = (definitions, components, clusters, pods, network, shared_memory, log_survival, sidecars, versions)
+_MODULES = (
+    definitions,
+    components,
+    clusters,
+    pods,
+    network,
+    shared_memory,
+    log_survival,
+    sidecars,
+    stack_access,
+    versions,
+)
 
 
 def examine(

@@ -26,6 +26,7 @@ class InjectSettings:
     cluster: str | None = None
     temp_dir: str | None = None
     share_processes: bool = False
+    allow_stacks: bool = False
     gang_scheduled: bool = False
     fs_group: int | Literal["auto"] | None = "auto"
 

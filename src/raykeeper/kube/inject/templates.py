@@ -16,6 +16,7 @@ from raykeeper.kube.inject.ray_container import (
 )
 from raykeeper.kube.inject.settings import InjectSettings
 from raykeeper.kube.inject.sidecar import ACCOUNT_MOUNT, ARCHIVE_MOUNT, NAME, sidecar
+from raykeeper.kube.inject.stack_access import with_consent, with_ptrace
 from raykeeper.kube.inject.volumes import (
     ARCHIVE_VOLUME,
     claims_volume,
@@ -104,8 +105,10 @@ def _heads_temp_dir(head: Object) -> str:
 def _group(target: InjectTarget, group: Object, where: str, *, is_head: bool) -> Object:
     try:
         ray_container(group)
-        template = group["template"]
-        return group | {"template": template | {"spec": _pod(target, group, is_head=is_head)}}
+        template = group["template"] | {"spec": _pod(target, group, is_head=is_head)}
+        if target.settings.allow_stacks:
+            template = with_consent(template, target.note)
+        return group | {"template": template}
     except ManifestError as error:
         raise ManifestError(f"{where}: {error}") from None
 
@@ -162,6 +165,8 @@ def _pod(target: InjectTarget, group: Object, *, is_head: bool) -> Object:
     mounts = list({text(mount, "mountPath"): mount for mount in mounts}.values())
 
     container = sidecar(ray, settings, target.cluster, temp_dirs, mounts, token)
+    if settings.allow_stacks:
+        container = with_ptrace(container, pod, target.note)
     wanted = mapping(earlier or {}, "resources") or container["resources"]
     container["resources"] = _fitted(wanted, pod, target)
     if earlier and container != earlier:
@@ -219,9 +224,10 @@ def _temp_dirs(target: InjectTarget, group: Object) -> list[str]:
 
 def _pod_settings(pod: Object, target: InjectTarget) -> Object:
     settings, changes = target.settings, {}
-    if settings.share_processes and not switch(pod, "shareProcessNamespace") and not switch(pod, "hostPID"):
+    shares = settings.share_processes or settings.allow_stacks
+    if shares and not switch(pod, "shareProcessNamespace") and not switch(pod, "hostPID"):
         changes["shareProcessNamespace"] = BareScalar("true")
-    if not settings.share_processes and switch(pod, "shareProcessNamespace"):
+    if not shares and switch(pod, "shareProcessNamespace"):
         target.note(
             "Pods keep shareProcessNamespace, so code in Ray can read the collector's keys and token. "
             "If an earlier `inject` set it, remove it by hand."
