@@ -61,7 +61,10 @@ def sampling(request, driver, tmp_path):
     store, notes, stalls = open_store(tmp_path / "archive"), _Notes(), []
     store.put(MARKER, b"{}")
     settings = CollectorSettings(
-        "c", (), environ={"RAYKEEPER_STALL_SECONDS": request.param}, on_stall=stalls.append
+        "c",
+        (),
+        environ={"RAYKEEPER_STALL_SECONDS": request.param},
+        on_stall=lambda *told: stalls.append(told),
     )
     members = {processes.observe(driver.pid): True}
     sampler = StackSampler(store, _RUN, notes, lambda: members, settings)

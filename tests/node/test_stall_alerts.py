@@ -21,6 +21,7 @@ from tests.testbed.waiting import wait_until
 
 def test_start_journals_posts_and_measures_a_stall(store, session, tmp_path, monkeypatch):
     found = {"cause": "hang", "certainty": "certain", "outcome": "unknown", "summary": "They wait."}
+    found["driver_pid"] = 1
     found |= {"jobs": ["01000000"], "node": None, "stuck_since": time.time() - 100, "seen_at": time.time()}
     settings, posted, port = [], [], free_port()
     monkeypatch.setenv("RAYKEEPER_RUNTIME_DIR", str(tmp_path / "runtime"))
@@ -41,7 +42,7 @@ def test_start_journals_posts_and_measures_a_stall(store, session, tmp_path, mon
         journal.session_dir = session.logs.parent
         node.serve_metrics(collector, SimpleNamespace(reporter=SimpleNamespace(status=None)), stalls)
         assert gauge() == 0
-        settings[0].on_stall(RunKey("c", "run"))
+        settings[0].on_stall(RunKey("c", "run"), {1})
         (event,) = wait_until(lambda: posted, what="the stall to be posted")
         assert gauge() >= 100
 

@@ -27,8 +27,8 @@ class CollectorSettings:
     logs_status: bool = False  # In a pod, say each minute whether the archive takes writes.
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)  # For Ray's token.
     service_account: Path = SERVICE_ACCOUNT
-    # Called when any node of a run has seen a thread stand still, if this one has a driver.
-    on_stall: Callable[[RunKey], None] | None = None
+    # Called when any node of a run has seen a thread stand still, with the pids of this one's drivers.
+    on_stall: Callable[[RunKey, set[int]], None] | None = None
 
 
 @dataclass(frozen=True)

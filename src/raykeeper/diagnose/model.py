@@ -54,6 +54,7 @@ class Finding:
     where: str | None = None  # The user's own frame nearest to it, as FILE:LINE.
     stuck_since: float | None = None  # Of a hang, unless it may be computing.
     seen_at: float | None = None  # When the stacks that show a hang were taken.
+    driver_pid: int | None = None  # Of the job that hangs.
     cycle: tuple[str, ...] = ()  # Who waits for whom. The last waits for the first.
 
 

@@ -39,14 +39,14 @@ class DeathVerdicts:
         run = f"{self._cluster}/{os.path.basename(raylet.session_dir)}"
         for _ in range(_ATTEMPTS):
             time.sleep(_PAUSE)
-            for finding in findings_of(self._archive, raylet.node_id, f"--in={run}"):
+            for finding in findings_of(self._archive, raylet.node_id, f"--in={run}") or ():
                 if finding["level"] == "node":
                     self._ready.put(finding)
                     return
 
 
-def findings_of(archive: str, *words: str) -> list[dict[str, Any]]:
-    """Those of `why` with these arguments, or none if it fails.
+def findings_of(archive: str, *words: str) -> list[dict[str, Any]] | None:
+    """Those of `why` with these arguments, or None if it fails.
 
     It runs in a process of its own, so that reading a large run costs this one no memory.
     """
@@ -54,4 +54,4 @@ def findings_of(archive: str, *words: str) -> list[dict[str, Any]]:
     with contextlib.suppress(OSError, ValueError, KeyError, subprocess.TimeoutExpired):
         answer = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT)
         return list(json.loads(answer.stdout)["findings"])
-    return []
+    return None

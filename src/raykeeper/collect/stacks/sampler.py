@@ -125,9 +125,9 @@ class StackSampler:
         self._tell(reason)
 
     def _tell(self, reason: str) -> None:
-        drivers = (track for track in self._tracks.values() if track.reading.is_driver)
-        if reason == records.STALL and self._on_stall and any(track.threads for track in drivers):
-            self._on_stall(self._run)
+        drivers = {track.reading.pid for track in self._tracks.values() if track.reading.is_driver}
+        if reason == records.STALL and self._on_stall and drivers:
+            self._on_stall(self._run, drivers)
 
     def _listen(self) -> None:
         is_remote = self._store.is_remote

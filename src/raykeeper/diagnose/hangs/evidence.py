@@ -54,6 +54,7 @@ class StandstillReader:
         if not processes:
             return None
         self.gaps += unread_among(processes)
+        driver = next((one.sample.pid for one in processes if one.sample.is_driver), None)
         stall = max(one.snapshot.stall_seconds for one in processes)
         at = max(one.snapshot.time for one in processes)
         gone = self._ends_of_workers
@@ -91,6 +92,7 @@ class StandstillReader:
             [row["node_id"] for row in nodes if row["resources_total"]],
             "command" in self._facts,
             until=min(ended or math.inf, *(self._heard(one.node) for one in processes)),
+            driver_pid=driver,
             is_brief=is_brief,
             has_ended=job.end.outcome != "running",
             has_failed=job.end.outcome == "failed",

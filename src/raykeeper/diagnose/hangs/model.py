@@ -113,6 +113,7 @@ class Standstill:
     nodes: Sequence[str] = ()
     is_fixed: bool = False  # No autoscaler can add a node.
     until: float = 0.0  # No move was seen up to then.
+    driver_pid: int | None = None
     is_brief: bool = False  # It has not lasted a whole stall, and `stall_seconds` is what it has.
     has_ended: bool = False
     has_failed: bool = False

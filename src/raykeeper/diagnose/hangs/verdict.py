@@ -35,7 +35,7 @@ def judge(job: Standstill) -> Finding | None:
     since = found.time or job.time
     if not job.has_progress:  # One thread may have stood still long before the rest of the job did.
         since = max(since, job.last_progress or 0)
-    found = replace(found, time=since, stuck_since=found.stuck_since and since)
+    found = replace(found, time=since, stuck_since=found.stuck_since and since, driver_pid=job.driver_pid)
     lasted = duration_text(max(job.until, job.time) - since, 2)
     lasted += f", since {datetime.fromtimestamp(since):%H:%M:%S}"
     more = f"raykeeper stacks {job.ref}"

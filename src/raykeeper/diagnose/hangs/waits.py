@@ -29,13 +29,14 @@ def hang(
     certainty: Certainty, guilty: Party, summary: str, others: Sequence[Party], **more: object
 ) -> Finding:
     """A finding about `guilty`, with one stack of each kind as its evidence."""
-    shown = {party.stack: party for party in reversed((guilty, *others))}
-    quotes = [party.quote() for party in (guilty, *others) if shown[party.stack] is party]
+    quotes = {guilty.stack: guilty.quote()}
+    for party in others:
+        quotes.setdefault(party.stack, party.quote())
     still = guilty.still or max(party.still for party in others)
     waited = min([still, *(party.still for party in others if party.doing != "idle")])
     since = guilty.process.snapshot.time - waited
     return replace(
-        finding("hang", certainty, guilty.name, sentence(summary), *quotes),
+        finding("hang", certainty, guilty.name, sentence(summary), *quotes.values()),
         time=since,
         stuck_since=None if guilty.doing == "busy" else since,
         seen_at=guilty.process.snapshot.time,
