@@ -53,7 +53,10 @@ def assert_closed_to_strangers(cluster, head):
 
 
 @pytest.mark.timeout(900)
-def test_the_head_moves_and_work_goes_on(network):
+@pytest.mark.parametrize(
+    "later_faults", [(), pytest.param(("unsupervised partition", "SIGTERM"), marks=pytest.mark.long)]
+)
+def test_the_head_moves_and_work_goes_on(network, later_faults):
     cluster = Peers(network)
     cluster.start_all()
     cluster.start_workload()
@@ -81,8 +84,8 @@ def test_the_head_moves_and_work_goes_on(network):
     findings = json.loads(cluster.worker.run("raykeeper", "why", "--json").stdout)["findings"]
     assert any("The peers have elected" in found["summary"] for found in findings), findings
 
-    cluster.suffer("unsupervised partition", *cluster.heads())
-    cluster.suffer("SIGTERM", *cluster.heads())
+    for fault in later_faults:
+        cluster.suffer(fault, *cluster.heads())
 
     (last,) = cluster.heads()
     for machine in cluster.peers:

@@ -56,7 +56,23 @@ def finish(*nodes):
         node.assert_every_log_is_archived()
 
 
+def test_a_killed_worker_and_a_killed_head_come_back(network):
+    head_machine, machine = network.add("head"), network.add("worker")
+    head = SupervisedNode(head_machine, *rays.head_options(head_machine))
+    worker = SupervisedNode(machine, *rays.worker_options(machine, head_machine))
+
+    before, after = strike(worker, "raylet", signal.SIGKILL)
+    assert worker.run_a_task() == after["id"] != before["id"]
+    before, after = strike(head, "GCS", signal.SIGKILL)
+    rejoined = worker.wait_for(restarts=2)
+
+    assert (worker.run_a_task(), rejoined["run"]) == (rejoined["id"], after["run"])
+    assert after["run"] != before["run"]
+    finish(worker, head)
+
+
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_a_worker_comes_back_from_every_fault(network):
     head_machine, machine = network.add("head"), network.add("worker")
     webhook = machine.spawn("python", "-c", _WEBHOOK)

@@ -129,6 +129,7 @@ def memory_cgroup():
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_failures_of_work(memory_cgroup, network):
     cluster = Cluster(network)
     head = cluster.head
