@@ -70,7 +70,7 @@ _LONG = {
         cause="user-exception",
     ),
     "it starts Ray unless it finds one": Script(
-        f"""#!/bin/bash
+        f"""#!/bin/sh
         [ -x "$(command -v ray)" ] || exit 9
         ray status >/dev/null 2>&1 || {_RAY_START} --resources '{{"x": 3}}' >&2
         python -c 'import ray; ray.init("auto"); print(ray.cluster_resources()["x"])'
@@ -141,7 +141,20 @@ _LONG = {
         jobs=2,
         cause="worker-killed",
     ),
-    "its own PYTHONPATH": Script("#!/bin/sh\nPYTHONPATH=. python count.py 3", "3.0\n"),
+    "its own PYTHONPATH": Script(
+        "#!/bin/sh\nexport PYTHONPATH=.\npython count.py 3; python count.py 2", "3.0\n2.0\n", jobs=2
+    ),
+    "it joins a cluster or starts one": Script(
+        f"""
+        import ray
+        try:
+            ray.init("auto")
+        except ConnectionError:
+            ray.init(resources={{"x": 3}}, {_SMALL})
+        print(ray.cluster_resources()["x"])
+        """,
+        "3.0\n",
+    ),
     "another Python": Script(
         f"""#!/bin/sh
         python -m venv --without-pip other
@@ -226,15 +239,32 @@ def test_a_script_finds_a_cluster_and_stops_only_its_own(network):
         sh another_step.sh >&2
         sh -c 'PYTHONPATH= ray stop --force' >&2
         PATH=${PATH#*:} PYTHONPATH= ray stop --force >&2
-        PATH=${PATH#*:} PYTHONPATH= timeout 60 ray stop --force >&2 || echo caught
+        PATH=${PATH#*:} PYTHONPATH= timeout 60 ray stop --force >&2 && echo stopped
+        python -I -m ray.scripts.scripts stop --force >&2 || echo caught
     """
 
     done = host.run(
         "raykeeper", "run", "--num-cpus=7", "--include-dashboard=false", "--", "bash", "-c", script
     )
 
-    assert done.stdout == "7.0\n2.0\ncaught\n"
+    assert done.stdout == "7.0\n2.0\nstopped\ncaught\n"
     assert "only the command's own was stopped" in done.stderr
     assert host.path("/tmp/ray/ray_current_cluster").read_text().endswith(":6379")
     assert theirs <= {process.pid for process in host.processes()}
     assert json.loads(host.run("raykeeper", "why", "--json").stdout)["findings"] == []
+
+
+@pytest.mark.long
+def test_a_launcher_works_beside_a_cluster_that_has_the_usual_ports(network):
+    host = network.add("host")
+    host.run(*_RAY_START.split())
+    script = f"""set -e; ray stop --force; {_RAY_START} --resources '{{"mine": 1}}'
+        python -c 'import ray; ray.init("localhost:6379"); ray.cluster_resources()["mine"]'
+        ray job submit --address=http://127.0.0.1:8265 --submission-id=mine -- echo submitted
+    """
+
+    done = host.run("raykeeper", "run", "--", "sh", "-c", script, timeout=120)
+
+    assert "Another Ray has the usual ports" in done.stderr
+    assert "submitted" in host.run("raykeeper", "logs", "mine").stdout
+    assert "mine" not in host.run("ray", "job", "list", "--address=http://127.0.0.1:8265").stdout

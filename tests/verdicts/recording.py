@@ -36,7 +36,7 @@ cp -a $venv/bin $new
 grep -v '^command' $venv/pyvenv.cfg >$new/pyvenv.cfg
 sed -i "1s|.*|#!$new/bin/python|" $new/bin/ray $new/bin/raykeeper $new/bin/pytest
 mount --bind $venv/lib $new/lib
-link=$(echo $new/lib/python*/site-packages/*raykeeper*.pth)
+link=$(echo $new/lib/python*/site-packages/_*raykeeper*.pth)
 mount --bind "$(cat $link)" $HOME/raykeeper
 [ -z "$libraries" ] || mount --bind $libraries $HOME/libraries
 printf '%s\n' $HOME/raykeeper $HOME/libraries >$new/paths

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from raykeeper.errors import RaykeeperError
-from raykeeper.host.processes import Process, arguments_of, observe
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 SHELLS = ("sh", "bash", "dash", "zsh")
 _RUNNERS = ("uv", "poetry", "pdm", "pipenv", "pixi")
-_LONGEST_SCRIPT = 1 << 20
 
 
 class CommandNotFoundError(RaykeeperError):
@@ -76,19 +73,6 @@ def program_name(argv: Sequence[str]) -> str:
 
 def name_for_cluster(argv: Sequence[str]) -> str:
     return re.sub(r"(?<=.)\.(py|sh)$", "", program_name(argv))
-
-
-def shell_scripts_above(process: Process) -> Iterator[str]:
-    """The text of each script that a shell between this process and that descendant is running."""
-    while process.parent != os.getpid() and (parent := observe(process.parent)):
-        process, arguments = parent, arguments_of(parent.pid)
-        if arguments and PurePath(arguments[0]).name in SHELLS:
-            yield from arguments[1:]
-            # Shells keep their script open: bash on the first of these, dash on the second.
-            for script in (f"/proc/{process.pid}/fd/{fd}" for fd in (255, 10)):
-                if os.path.isfile(script):
-                    with contextlib.suppress(OSError), open(script, errors="replace") as text:
-                        yield text.read(_LONGEST_SCRIPT)
 
 
 def _python_target(arguments: Sequence[str]) -> str | None:

@@ -21,7 +21,7 @@ import msgspec
 from raykeeper.collect import run_names
 from raykeeper.errors import RaykeeperError
 from raykeeper.host import processes
-from raykeeper.host.ports import PortClaim
+from raykeeper.host.ports import PortClaim, taken_by_others
 from raykeeper.host.processes import Process
 from raykeeper.node.reported_nodes import ReportedNode, ReportedNodes
 from raykeeper.raycompat import export_switch
@@ -29,11 +29,17 @@ from raykeeper.raycompat.logs.layout import LOGS, default_temp_dir, new_session_
 from raykeeper.raycompat.process import environment, lifecycle
 from raykeeper.raycompat.process.install import parse_version
 from raykeeper.raycompat.process.options import StartOptions
-from raykeeper.raycompat.process.ports import ports_to_choose, start_arguments
-from raykeeper.raycompat.process.recognition import has_ray_start, is_ray_start
+from raykeeper.raycompat.process.ports import (
+    DEFAULT_PORTS,
+    ports_spoken_for,
+    ports_to_choose,
+    start_arguments,
+)
+from raykeeper.raycompat.process.recognition import is_ray_start
 from raykeeper.raycompat.shim.command_clusters import ON_DEMAND
-from raykeeper.run.command import shell_scripts_above
+from raykeeper.run.launchers import is_below_a_launcher
 from raykeeper.run.recording import RunRecording
+from raykeeper.run.stop_watch import other_rays
 from raykeeper.run.workspace import Workspace
 
 _POLL_SECONDS = 0.1
@@ -53,6 +59,7 @@ class _Start(msgspec.Struct, tag="Start"):
     system_config: list[str]  # The names alone.
     version: str
     environ: dict[str, str]
+    ports: dict[str, int]  # Those that `ray start` listens on, by their fields in `RayParams`.
 
 
 class _Daemon(msgspec.Struct, tag="Daemon"):
@@ -110,9 +117,11 @@ class CommandNodes:
         self._workspace = workspace
         self._recording = recording
         self._options = options
+        self._say = say
         self._clusters = 0
         self._demanded: PortClaim | None = None
         self._has_run_ray_start = False
+        self._moved: dict[int, int] = {}
         self._serving, self._closed = threading.Lock(), threading.Event()
         try:
             self.home.mkdir()
@@ -183,6 +192,7 @@ class CommandNodes:
                 defaults.pop("num_gpus", None)
         if request.by_command:
             self._has_run_ray_start |= ON_DEMAND not in request.environ
+            overrides = self._move_ports(request.ports, node) | overrides
         elif request.address is None:
             # `ray.init()` has no argument for this port, and a second cluster on the host could run no jobs.
             node.ports = PortClaim(1)
@@ -200,6 +210,20 @@ class CommandNodes:
             "environ": variables,
             "ignored_signals": list(self._options.ignored_signals),
         }
+
+    def _move_ports(self, wanted: Mapping[str, int], node: ReportedNode) -> dict[str, object]:
+        """Bare, the script's `ray stop` would have freed the default ports that another Ray holds."""
+        ours = [process.pid for process in processes.descendants()]
+        taken = taken_by_others([port for port in wanted.values() if port in DEFAULT_PORTS], ours)
+        if not taken or not other_rays():
+            return {}
+        node.ports = PortClaim(len(taken), avoid=ports_spoken_for(StartOptions(), os.environ))
+        moved = dict(zip(taken, node.ports.ports, strict=True))
+        self._moved |= moved
+        Path(f"{self._workspace.socket}.ports").write_text(json.dumps(self._moved))
+        places = ", ".join(f"{new} for {old}" for old, new in sorted(moved.items()))
+        self._say(f"Another Ray has the usual ports, so the command's Ray uses {places}.")
+        return {name: moved[port] for name, port in wanted.items() if port in moved}
 
     def _session(self, request: _Start) -> dict[str, object]:
         """Make a new cluster's session dir, and say how Ray is to find it."""
@@ -225,8 +249,9 @@ class CommandNodes:
         is_starting = any(is_ray_start(processes.arguments_of(one.pid)) for one in processes.descendants())
         if self._has_run_ray_start or is_starting or asker is None or self.nodes.has(asker):
             return None
-        if any(map(has_ray_start, shell_scripts_above(asker))):
+        if is_below_a_launcher(asker):
             return None
+        self._say("The command looks for a Ray cluster and has none, so one is started for it.")
         names = ports_to_choose(StartOptions(), os.environ)
         self._demanded = PortClaim(len(names))
         ports = dict(zip(names, self._demanded.ports, strict=True))

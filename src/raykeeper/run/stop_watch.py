@@ -25,8 +25,8 @@ _POLL_SECONDS = 0.1
 _YOUNG_SECONDS = 5  # A launcher such as `uv run` may take a while to become the program.
 _ENDED = (
     "`ray stop` would have stopped a Ray that the command did not start, so only the command's own was "
-    "stopped, and `ray stop` was killed. To let it finish, keep raykeeper's part of PYTHONPATH: "
-    "write PYTHONPATH=mine:$PYTHONPATH."
+    "stopped, and `ray stop` was killed. To let it finish, install raykeeper beside that Ray, "
+    "or write PYTHONPATH=mine:$PYTHONPATH."
 )
 
 
@@ -68,11 +68,15 @@ def _is_descendant(pid: int) -> bool:
 
 
 def _intercept(process: Process, arguments: list[str], socket: Path, say: Callable[[str], None]) -> None:
+    if not other_rays():
+        return
     original = psutil.Process(process.pid)
     command, environ, cwd = original.cmdline(), original.environ(), original.cwd()
-    if loads_the_shim(command, environ) or not other_rays():
-        return
     processes.send(process, signal.SIGSTOP)
+    with contextlib.suppress(OSError):
+        if loads_the_shim(command, environ):
+            processes.send(process, signal.SIGCONT)
+            return
     environ |= {"PYTHONPATH": path_with_shim(environ), "RAYKEEPER_RUN": str(socket)}
     with contextlib.suppress(OSError):
         subprocess.run(arguments, env=environ, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True)

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import shlex
+import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -85,11 +86,11 @@ def stack_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def loads_the_shim(python_command: Sequence[str], environ: Mapping[str, str]) -> bool:
-    """Whether a Python that was started so has a run's patches."""
+    """Whether a Python that was started so has a run's patches. It is asked, which takes it a moment."""
     options = itertools.takewhile(lambda word: word.startswith("-") and word != "-m", python_command[1:])
-    if any(set(option) & set("IES") for option in options):
-        return False
-    return "RAYKEEPER_RUN" in environ and SHIM_DIR in environ.get("PYTHONPATH", "").split(os.pathsep)
+    probe = [python_command[0], *options, "-c", "import sys; print(sys.meta_path)"]
+    said = subprocess.run(probe, env=environ, stdin=subprocess.DEVNULL, capture_output=True).stdout
+    return "RAYKEEPER_RUN" in environ and b"PatchRayOnImport" in said
 
 
 def command_environment(

@@ -30,6 +30,7 @@ _HEAD_PORTS = {
     "DASHBOARD_METRIC_PORT": 44227,
 }
 _NODE_PORTS = {"--dashboard-agent-listen-port": 52365}
+DEFAULT_PORTS = (*_HEAD_PORTS.values(), *_NODE_PORTS.values())
 
 
 def ports_to_choose(options: StartOptions, environ: Mapping[str, str]) -> list[str]:

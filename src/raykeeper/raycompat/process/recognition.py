@@ -18,7 +18,10 @@ _SCRIPT = re.compile(
     r"|ray\.util\.client\.server"
 )
 _RAY_START_COMMAND = re.compile(
-    r"""(?m)^(?![ \t]*(?:echo|printf)[^|&;\n]*$)(?:[^#"'\n]|"[^"\n]*")*?\bray\s+start\b"""
+    r"""(?mx) ^(?![ \t]*(?:echo|printf)[^|&;\n]*$) (?:[^#"'\n]|"[^"\n]*"|'[^'\n]*')*?
+    (?: \bray\s+start\b | "?\$\{?RAY\w*\}?"?\s+start\b  # In a shell.
+      | ["']ray["'],\s*["']start["'] | (?<!print)\(f?["']ray\ start\b )  # In Python.
+    """
 )
 _IN_LOGS = re.compile(rf"(/(?:.*/)?{SESSION_NAME.pattern})/{LOGS}/.+", re.DOTALL)
 
@@ -61,9 +64,9 @@ def is_ray_start(arguments: Sequence[str]) -> bool:
     return False
 
 
-def has_ray_start(shell_script: str) -> bool:
+def has_ray_start(script: str) -> bool:
     """Whether it has that command, outside comments and messages."""
-    return bool(_RAY_START_COMMAND.search(shell_script))
+    return bool(_RAY_START_COMMAND.search(script))
 
 
 def ray_stop_arguments(arguments: Sequence[str]) -> list[str] | None:

@@ -13,11 +13,13 @@ import functools
 import inspect
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import traceback
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -29,6 +31,7 @@ _PATIENCE = 30
 _JOBS_IN_A_CLUSTER = 1 << 16
 _RAYS_COMMANDS = "/ray/scripts/scripts.py"
 _KEPT = (VARIABLE, "RAY_TMPDIR", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH")
+_PORTS = ("gcs_server_port", "dashboard_port", "ray_client_server_port", "dashboard_agent_listen_port")
 _MERGED = ("resources", "labels", "_system_config")
 _STARTED_FIRST = (
     "`ray start --head` cannot be used here: `raykeeper run` has started the cluster, which `ray job submit` "
@@ -120,6 +123,7 @@ def _patch_node(ray: Any, run: str) -> None:
             temp_dir=params.temp_dir and os.fspath(params.temp_dir),
             system_config=list(params._system_config or ()),
             version=ray.__version__,
+            ports={name: port for name in _PORTS if isinstance(port := getattr(params, name, None), int)},
             environ={name: value for name, value in os.environ.items() if name.isascii() and _matters(name)},
         )
         if reply is None:
@@ -229,6 +233,36 @@ def _is_of(run: str, pid: int) -> bool:
         return False
 
 
+def _moved(address: Any, run: str) -> Any:
+    """An address of this host, with the port that the command's own `ray start` was given instead."""
+    with contextlib.suppress(Exception), open(f"{run}.ports") as file:
+        before, host, port, after = re.split(r"([\w.-]+):(\d+)", address, maxsplit=1)
+        moved = json.load(file)[port]
+        with socket.socket() as probe:
+            probe.bind((host, 0))  # It fails for another host's address.
+        return f"{before}{host}:{moved}{after}"
+    return address
+
+
+def _has_a_fallback() -> bool:
+    """Whether the caller is in a `try` that starts Ray, or expects this error, if it finds no cluster."""
+    import ast
+
+    rays_own = tuple(f"{folder}/" for folder in sys.modules["ray"].__path__)
+    for frame in traceback.extract_stack():
+        if frame.filename == __file__ or frame.filename.startswith(rays_own):
+            continue
+        with contextlib.suppress(OSError, SyntaxError, ValueError), open(frame.filename, "rb") as source:
+            for node in ast.walk(ast.parse(source.read())):
+                if isinstance(node, ast.Try) and node.lineno < (frame.lineno or 0) <= (
+                    node.body[-1].end_lineno or 0
+                ):
+                    handlers = "".join(map(ast.dump, node.handlers))
+                    if "attr='init'" in handlers or "id='ConnectionError'" in handlers:
+                        return True
+    return False
+
+
 def _patch_discovery(services: Any, run: str) -> None:
     """Starts a cluster for whoever looks for one, as `ray status` does, and finds none."""
 
@@ -236,9 +270,9 @@ def _patch_discovery(services: Any, run: str) -> None:
         @functools.wraps(find)
         def find_or_start(addr: str | None, *args: object, **kwargs: object) -> object:
             try:
-                return find(addr, *args, **kwargs)
+                return find(_moved(addr, run), *args, **kwargs)
             except ConnectionError:
-                if addr not in (None, "auto") or not _start_on_demand(services, run):
+                if addr not in (None, "auto") or _has_a_fallback() or not _start_on_demand(services, run):
                     raise
             return find(addr, *args, **kwargs)
 
@@ -290,8 +324,6 @@ def _start_on_demand(services: Any, run: str) -> bool:
         reply = _ask(run, type="Demand", pid=os.getpid())
         if reply is None:
             return False
-        with contextlib.suppress(Exception):
-            sys.stderr.write("raykeeper: The command has no Ray running, so one is started for it.\n")
         # Not a pipe: the daemons inherit it.
         with open(f"{run}.output", "w+", errors="replace") as output:
             status = subprocess.call(
@@ -320,3 +352,4 @@ def patch(ray: Any) -> None:
         _patch_job_ids(ray)
         _patch_discovery(services, run)
         _patch_address_file(run)
+        ray._raykeeper_moved = functools.partial(_moved, run=run)

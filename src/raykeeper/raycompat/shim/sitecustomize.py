@@ -10,6 +10,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _PATCHES = {
     "ray._private.services": ["daemons"],
     "ray": ["stack_access", "shared_cluster", "command_clusters"],
+    "ray.dashboard.utils": ["moved_ports"],
     "torch.distributed.distributed_c10d": ["torch_rank"],
 }
 
@@ -66,8 +67,13 @@ def _step_aside() -> None:
     __import__("sitecustomize")
 
 
-if __name__ == "sitecustomize":
+def install() -> None:
+    """`raykeeper-shim.pth` calls this too."""
     # Another copy of raykeeper may be on the path too. The first one's patches are enough.
     if not any(type(hook).__name__ == "PatchRayOnImport" for hook in sys.meta_path):
         sys.meta_path.insert(0, PatchRayOnImport())  # type: ignore[arg-type]
+
+
+if __name__ == "sitecustomize":
+    install()
     _step_aside()
