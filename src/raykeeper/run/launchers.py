@@ -28,7 +28,7 @@ def _texts_of(pid: int) -> Iterator[str]:
     arguments = arguments_of(pid)[1:]
     yield from arguments
     # It may have changed directory since, but a shell keeps its script open.
-    held = [Path(f"/proc/{pid}/fd/{fd}").resolve() for fd in (10, 255)]
+    held = [Path(f"/proc/{pid}/fd/{fd}").resolve() for fd in (10, 11, 12, 255)]
     for script in [*held, *(Path(f"/proc/{pid}/cwd", word) for word in arguments[:3])]:
         yield (text := _read(script))
         yield from (_read(script.parent / name) for name in _SOURCED.findall(text))
