@@ -9,6 +9,7 @@ from raykeeper.archive.records import ENDED, Seal, StreamRecord, WriterRecord, f
 from raykeeper.archive.segment import SegmentBuilder
 from raykeeper.archive.stores.location import ensure_archive
 from raykeeper.archive.writer import ArchiveWriter
+from raykeeper.collect.record_buffer import MemoryStream, json_line
 
 
 def some_id(*seed):
@@ -19,8 +20,10 @@ def run_key(number, cluster="c"):
     return RunKey(cluster, f"session_2026-01-01_00-00-00_{number:06d}_1")
 
 
-def add_node(store, run, number=0, *, workers=1, flushes=1, ended=None, sealed=True, text=b"", facts=None):
-    """Each worker prints a line a flush. Give the workers' ids."""
+def add_node(
+    store, run, number=0, *, workers=1, flushes=1, ended=None, sealed=True, text=b"", facts=None, notes=()
+):
+    """Each worker prints a line a flush. `notes` are channels, names and records. Give the workers' ids."""
     ensure_archive(store)
     now, node = time.time(), some_id(run, number)
     ended = ended or now
@@ -56,6 +59,8 @@ def add_node(store, run, number=0, *, workers=1, flushes=1, ended=None, sealed=T
                     ids={"worker": worker, "node": node, "job": "01000000"},
                 )
             )
+        for channel, name, record in notes if flush == 0 else ():
+            MemoryStream(writer.id, channel, name).write(builder, json_line(record), now)
         last = WriterRecord(**life, seal=Seal(now, ENDED) if sealed and flush == flushes - 1 else None)
         builder.lives.append(last)
         writer.append(builder.finish())

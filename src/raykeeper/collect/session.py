@@ -22,6 +22,7 @@ from raykeeper.raycompat.process.running import RunningDaemon, may_still_run, ve
 
 if TYPE_CHECKING:
     from raykeeper.collect.pods.pod_watch import PodWatch
+    from raykeeper.collect.stacks.flight_dumps import DumpWatch
     from raykeeper.collect.stacks.sampler import StackSampler
     from raykeeper.collect.state.poller import DashboardPoller
 
@@ -54,6 +55,7 @@ class FollowedSession:
     poller: DashboardPoller | None = None
     sampler: StackSampler | None = None
     _last_look: tuple[list[threading.Event], float] | None = None  # Its ends, and how long to wait for them.
+    _dumps: DumpWatch | None = None
     _pods: PodWatch | None = None
     _witness: ExitWitness | None = None
     _files_seen: int = 0
@@ -139,10 +141,12 @@ class FollowedSession:
 
     def sample_stacks(self, store: Store, settings: CollectorSettings) -> None:
         if self._witness and not self.sampler and not self.recorder.ending:
+            from raykeeper.collect.stacks.flight_dumps import DumpWatch
             from raykeeper.collect.stacks.sampler import StackSampler
 
             recorder, members = self.recorder, self._witness.python_processes
             with contextlib.suppress(RuntimeError):  # The host is out of threads, for now.
+                self._dumps = self._dumps or DumpWatch(recorder.notes, members).start()
                 self.sampler = StackSampler(store, recorder.run, recorder.notes, members, settings)
 
     def has_looked(self, now: float) -> bool:
@@ -167,7 +171,7 @@ class FollowedSession:
         self.facts = {**self.facts, **facts}  # On the poller's thread, while the collector's may be reading.
 
     def stop_watching(self) -> None:
-        for watcher in (self.poller, self.sampler, self._witness, self._pods):
+        for watcher in (self.poller, self.sampler, self._dumps, self._witness, self._pods):
             if watcher:
                 watcher.close()
-        self.poller = self.sampler = self._witness = self._pods = None
+        self.poller = self.sampler = self._dumps = self._witness = self._pods = None

@@ -11,6 +11,7 @@ from raykeeper.diagnose.ends.node_deaths import ORDINARY_ENDS
 from raykeeper.diagnose.evidence.run import RunEvidenceReader
 from raykeeper.diagnose.failure_graph import NOTICE
 from raykeeper.diagnose.findings import VerdictScope, diagnose, ending_of
+from raykeeper.diagnose.hangs.flight_recorder import with_flight_recorder
 from raykeeper.diagnose.hangs.verdict import with_hangs
 from raykeeper.diagnose.model import CERTAINTIES, Verdict
 from raykeeper.diagnose.text.matcher import findings_in
@@ -61,8 +62,10 @@ def _in_its_run(selection: Selection) -> Verdict:
 def _verdict(selection: Selection, gatherer: RunEvidenceReader) -> Verdict:
     question = _question(selection)
     evidence = gatherer.gather(question.job)
-    standstills = gatherer.standstills(list(filter(question.is_about, evidence.jobs)), evidence.facts)
+    jobs = list(filter(question.is_about, evidence.jobs))
+    standstills = gatherer.standstills(jobs, evidence.facts)
     findings = with_hangs(diagnose(evidence, question), standstills, question.wanted)
+    findings = with_flight_recorder(findings, gatherer.flight_traces(jobs), question.wanted)
     is_of_jobs = selection.kind == "run" or question.job
     ending = ending_of(evidence, question, findings) if is_of_jobs else None
     return Verdict(tuple(findings), tuple(gatherer.gaps), selection.view.key.run, ending)

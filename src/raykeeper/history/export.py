@@ -10,9 +10,12 @@ from pathlib import Path
 
 from raykeeper.archive.stores.permissions import explain_denial
 from raykeeper.errors import DamageError, RaykeeperError
+from raykeeper.history.flight_dumps import flight_dumps, pickle_of
 from raykeeper.history.model import Gap
 from raykeeper.history.selection import Selection
 from raykeeper.raycompat.logs.layout import LOGS
+
+_DUMPS = "flight_recorder"
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def export(
         folder = [selection.id if selection.kind == "node" else log.place, log.run, LOGS]
         for generation, path in zip(log.generations, log.paths, strict=True):
             parts = [*folder, *path.split("/")]
-            if any(part in ("", ".", "..") or "/" in part or "\0" in part for part in parts):
+            if _leads_outside(parts):
                 damage.append(f"{'/'.join(parts)!r} was not written: its name leads outside {root}.")
                 continue
             try:
@@ -62,8 +65,23 @@ def export(
                 continue
             log_dirs[root.joinpath(*folder)] = None
             files, size = files + 1, size + root.joinpath(*parts).stat().st_size
+    for source in (
+        selection.directories() if pattern is None and selection.kind in ("run", "node", "pod") else ()
+    ):
+        for dump in {dump.name: dump for dump in flight_dumps(source)}.values():
+            place = selection.id if selection.kind == "node" else source.name
+            if not _leads_outside(parts := [place, source.key.run, _DUMPS, dump.name]):
+                try:
+                    _write(root, parts, [pickle := pickle_of(dump)], dump.time)
+                    files, size = files + 1, size + len(pickle)
+                except (DamageError, FileExistsError, IsADirectoryError) as error:
+                    damage.append(str(error))
     gaps = selection.gaps(None if pattern is None else logs)
     return Exported(tuple(log_dirs), files, size, tuple(gaps), tuple(damage))
+
+
+def _leads_outside(parts: Sequence[str]) -> bool:
+    return any(part in ("", ".", "..") or "/" in part or "\0" in part for part in parts)
 
 
 def _write(root: Path, parts: Sequence[str], chunks: Iterable[bytes], modified: float) -> None:

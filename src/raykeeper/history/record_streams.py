@@ -64,25 +64,25 @@ class RecordedExits(NamedTuple):
 
 
 def recorded_exits(directory: LogDirectory) -> RecordedExits:
-    visibility = _records([directory], witness.CHANNEL, witness.VISIBILITY, witness.OomVisibility)
-    exits = _records([directory], witness.CHANNEL, witness.EXITS, witness.ProcessExit)
+    visibility = records_in([directory], witness.CHANNEL, witness.VISIBILITY, witness.OomVisibility)
+    exits = records_in([directory], witness.CHANNEL, witness.EXITS, witness.ProcessExit)
     return RecordedExits(_by_time(exits), visibility[-1] if visibility else None)
 
 
 def host_samples(directory: LogDirectory) -> list[witness.HostSample]:
-    return _by_time(_records([directory], witness.CHANNEL, witness.SAMPLES, witness.HostSample))
+    return _by_time(records_in([directory], witness.CHANNEL, witness.SAMPLES, witness.HostSample))
 
 
 def pod_records(directories: Iterable[LogDirectory]) -> kubernetes.PodRecords:
     opened, channel = list(directories), kubernetes.CHANNEL
     return kubernetes.PodRecords(
-        _by_time(_records(opened, channel, kubernetes.PODS, kubernetes.PodState)),
-        _by_time(_records(opened, channel, kubernetes.EVENTS, kubernetes.KubeEvent)),
-        _by_time(_records(opened, channel, kubernetes.VISIBILITY, kubernetes.PodVisibility)),
+        _by_time(records_in(opened, channel, kubernetes.PODS, kubernetes.PodState)),
+        _by_time(records_in(opened, channel, kubernetes.EVENTS, kubernetes.KubeEvent)),
+        _by_time(records_in(opened, channel, kubernetes.VISIBILITY, kubernetes.PodVisibility)),
     )
 
 
-def _records(
+def records_in(
     directories: Iterable[LogDirectory], channel: str, name: str, schema: type[_Record]
 ) -> list[_Record]:
     decoder = msgspec.json.Decoder(schema)

@@ -30,7 +30,7 @@ from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.model import Run
 from raykeeper.history.overview import DirectorySummary
 from raykeeper.history.selection import Selection
-from raykeeper.records import stacks
+from raykeeper.records import flight_dumps, stacks
 
 NODE_WEIGHT, HEAD_WEIGHT = 4, 40
 # These follow from the directory's life, which the bundle keeps.
@@ -127,6 +127,11 @@ def _copy(draft: BundleDraft, selection: Selection, place: DirectorySummary, sha
     for damage in source.reader.damage:
         target.omit("failed", "", damage)
     found = [pair for pair in _streams_of(source) if with_logs or pair[0].channel != FILE_CHANNEL]
+    if any(stream.channel == flight_dumps.CHANNEL for stream, _ in found):
+        target.omit(
+            "withheld", "", "The dumps of PyTorch's flight recorder are not text, so cannot be redacted."
+        )
+        found = [pair for pair in found if pair[0].channel != flight_dumps.CHANNEL]
     found.sort(key=lambda pair: picker.urgency(pair[0].path, pair[0].modified))
     # A snapshot of stacks is one long line, which an even share would cut. Only the last ones matter.
     snapshots = [

@@ -16,6 +16,7 @@ from raykeeper.diagnose.evidence.model import JobEvidence, RunEvidence, Statemen
 from raykeeper.diagnose.evidence.nodes import NodeEvidenceReader
 from raykeeper.diagnose.evidence.pods import with_pods
 from raykeeper.diagnose.hangs.evidence import StandstillReader
+from raykeeper.diagnose.hangs.flight_recorder import JobTraces, read_traces
 from raykeeper.diagnose.hangs.model import Standstill
 from raykeeper.diagnose.model import Quote
 from raykeeper.diagnose.text.passage import Passage, shorten
@@ -116,6 +117,11 @@ class RunEvidenceReader:
         reader = StandstillReader(self._directories, self._state, facts)
         found = reader.standstills(jobs)
         self.gaps += reader.gaps
+        return found
+
+    def flight_traces(self, jobs: Sequence[JobEvidence]) -> list[JobTraces]:
+        found, gaps = read_traces(self._directories, jobs)
+        self.gaps += gaps
         return found
 
     def _both_ends(self, what: str, items: Sequence[_T], most: int) -> Sequence[_T]:
