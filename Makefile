@@ -15,7 +15,8 @@ DEBIAN_TOOLS := ip:iproute2 ss:iproute2 nsenter:util-linux setpriv:util-linux un
 CONDA_TOOLS := minio:minio-server etcd:etcd kube-apiserver:kubernetes-server
 test-long: DEBIAN_TOOLS += dockerd:docker.io systemd-analyze:systemd containerd:containerd runc:runc \
 	sshd:openssh-server rsync:rsync mkfs.ext4:e2fsprogs mkfs.btrfs:btrfs-progs \
-	faketime:faketime busybox:busybox-static iptables:iptables /usr/lib/cni/bridge:containernetworking-plugins
+	faketime:faketime busybox:busybox-static iptables:iptables /usr/lib/cni/bridge:containernetworking-plugins \
+	qemu-system-x86_64:qemu-system-x86 cpio:cpio
 test-long: CONDA_TOOLS += docker-compose:docker-compose kubelet:kubernetes-node kubectl:kubernetes-client
 
 .PHONY: help demo test lint test-system test-long versions faults verdicts bench debian-tools conda-tools
@@ -38,7 +39,7 @@ lint: .venv/.has-dev ## Check style, types and the direction of imports
 test-system: .venv/.has-dev debian-tools conda-tools ## Run the tests that need root or outside tools
 	$(BIN)/python -m pytest -m "system and not long" -rsfE $(ARGS)
 
-test-long: .venv/.has-dev debian-tools conda-tools .tools/wheels .tools/verdicts/libraries ## Run the system tests that CI has no time for
+test-long: .venv/.has-dev debian-tools conda-tools .tools/wheels .tools/verdicts/libraries .tools/kernel ## Run the system tests that CI has no time for
 	$(BIN)/python -m pytest -m long -rsfE $(ARGS)
 
 versions: .venv/.has-dev debian-tools ## Install beside four Rays and run the core stories; ONLY=oldest picks one
@@ -94,6 +95,15 @@ conda-tools:
 .tools/verdicts/libraries: constraints.txt | $(BIN)/pip
 	rm -rf $@ $@.partial
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --target $@.partial 'ray[data,serve,train,tune]' torch
+	mv $@.partial $@
+
+# Debian's kernel, unpacked and not installed, for the test that boots it.
+.tools/kernel:
+	rm -rf $@.partial && mkdir -p $@.partial
+	apt-get update -qq
+	cd $@.partial && apt-get download -qq $$(apt-cache depends linux-image-amd64 | awk '/Depends:/ { print $$2; exit }')
+	dpkg-deb --extract $@.partial/*.deb $@.partial
+	rm $@.partial/*.deb
 	mv $@.partial $@
 
 # For the image build in the tests, which has no network.
