@@ -20,6 +20,7 @@ from benchmarks import (
     scale,
     serving,
     size,
+    stacks,
     state,
     supervisor,
 )
@@ -41,6 +42,9 @@ BENCHMARKS = {
     "growth": scale.growth,
     "grep": grep.speed,
     "why": reading.verdict,
+    "stacks": stacks.many_workers,
+    "sampling": stacks.sampling,
+    "grouping": stacks.grouping,
     "redaction": redaction.speed,
     "pages": pages.latency,
     "downloads": serving.downloads,

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from raykeeper.host.stacks import DENIED
+from raykeeper.host import stacks
 from tests.testbed.guest import run_in_guest
 
+DENIED = f"{stacks.DENIED} {stacks.way_past_denial(1, in_pod=False)}"
 READ = {"<module>": False, "on_a_lock": True, "with_a_timeout": False, "asleep": False}
 
 
