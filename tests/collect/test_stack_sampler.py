@@ -12,6 +12,7 @@ from raykeeper.archive.stack_requests import ask_for_stacks
 from raykeeper.archive.stores.location import open_store
 from raykeeper.collect.settings import CollectorSettings
 from raykeeper.collect.stacks.sampler import StackSampler
+from raykeeper.collect.stacks.stillness import ProcessReading, follow
 from raykeeper.host import processes
 from raykeeper.records.stacks import SNAPSHOTS
 from tests.testbed.waiting import wait_until
@@ -99,3 +100,11 @@ def test_a_request_is_answered_even_with_sampling_off(driver, sampling):
     assert notes.wait_for("asked").request == request
     assert (len(notes.snapshots), stalls) == (1, [])
     assert not processes.observe(driver.pid).stopped
+
+
+def test_a_driver_that_cannot_be_read_stands_still_while_it_uses_no_cpu():
+    track, stalled = None, []
+    for now, cpu_seconds in ((0, 5.0), (30, 5.3), (60, 5.6), (90, 20.0), (120, 20.3)):
+        track = follow(track, ProcessReading(now, 1, True, "", cpu_seconds=cpu_seconds, error="Denied."))
+        stalled.append(bool(track.still_for(60)))
+    assert stalled == [False, False, True, False, False]

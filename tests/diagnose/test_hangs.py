@@ -135,6 +135,29 @@ def test_work_that_waits_for_resources(wanted, holder, expected, words):
     assert not found or (found.cause == "unschedulable" and words in found.summary)
 
 
+def _unread(worker, **sample):
+    sample = ProcessSample(1, worker == "driver", error="Denied.", **sample)
+    snapshot = StackSnapshot(_NOW, "stall", (sample,))
+    return party_of(ProcessStacks(sample, snapshot, "node", "host", worker, "01", None), 60)
+
+
+@pytest.mark.parametrize(
+    ("quiet", "tasks", "expected"),
+    [(70.0, [], "likely"), (5.0, [], None), (70.0, [_task("Env.step", "running")], None)],
+)
+def test_held_resources_are_named_when_yama_hides_the_driver(quiet, tasks, expected):
+    job = _job(
+        requests=[Claim("task", "infer", [{"CPU": 1}], "01")],
+        holdings=[Claim("actor", "Env", [{"CPU": 2}], "01", "node")],
+        unread=[_unread("driver", quiet=quiet), _unread("Env.step")],
+        tasks=tasks,
+        is_fixed=True,
+    )
+    found = judge(replace(job, parties=[]))
+    assert (found and found.certainty) == expected
+    assert not found or ("Env holds 2 CPU" in found.summary and "could not be read" in found.summary)
+
+
 @pytest.mark.parametrize(
     ("call", "other", "expected"),
     [

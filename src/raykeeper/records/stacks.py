@@ -11,6 +11,7 @@ SNAPSHOTS, LISTENER = "snapshots", "listener"
 # Why a snapshot was stored. LAST is the latest sample, once a process in it has ended.
 ASKED, STALL, MOVED, SIGNAL, LAST = "asked", "stall", "moved", "signal", "last"
 STALL_SECONDS = 60.0
+BUSY = 0.05  # Cores. A process that waits in Ray uses less.
 
 
 class CodeFrame(NamedTuple):
@@ -47,6 +48,7 @@ class ProcessSample(msgspec.Struct, frozen=True, omit_defaults=True):
     cpu: float = 0.0  # With its children.
     silent: float = 0.0  # Seconds since it last printed.
     error: str = ""  # Why it has no threads.
+    quiet: float = 0.0  # Of a driver that cannot be read: seconds for which it has hardly used the CPU.
 
 
 class StackSnapshot(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 
 import psutil
 
@@ -204,13 +205,15 @@ def _unread(process: Process, is_driver: bool, title: str, why: str = "There was
 def _read(process: Process, is_driver: bool, title: str) -> ProcessReading | None:
     """None if it has ended."""
     pid = process.pid
+    cpu_seconds = 0.0
     try:
-        threads = read_threads(pid)
         known = psutil.Process(pid)
-        rank, given = rank_among(processes.open_files(pid)), known.environ().get("RANK", "")
         cpu_seconds = sum(known.cpu_times()[:4]) + (0 if is_driver else _cpu_of_children(pid))
+        threads = read_threads(pid)
+        rank, given = rank_among(processes.open_files(pid)), known.environ().get("RANK", "")
     except (StackError, psutil.Error) as error:
-        return _unread(process, is_driver, title, str(error)) if processes.is_running(process) else None
+        unread = replace(_unread(process, is_driver, title, str(error)), cpu_seconds=cpu_seconds)
+        return unread if processes.is_running(process) else None
     if rank is None and not is_driver and given.isascii() and given.isdecimal():
         rank = int(given)
     printed = 0.0

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from raykeeper.host.stacks import ThreadReading
 from raykeeper.raycompat.stacks import guilty_frame
-from raykeeper.records.stacks import CodeFrame, ProcessSample, Stack, StackSnapshot, ThreadSample
+from raykeeper.records.stacks import BUSY, CodeFrame, ProcessSample, Stack, StackSnapshot, ThreadSample
 
 _SHORTEST_INTERVAL = 1.0  # Over less, a share of CPU is noise.
 
@@ -45,9 +45,12 @@ class ProcessTrack:
     reading: ProcessReading
     threads: Mapping[int, ThreadTrack] = field(default_factory=dict)
     cpu: float = 0.0
+    quiet_since: float | None = None  # Under Yama, all that can be known of a driver from a shell.
 
     def still_for(self, seconds: float) -> set[tuple[int, int, float]]:
         """Each of the user's threads that has been still so long, as a value that changes when it moves."""
+        if self.quiet_since is not None and self.reading.time - self.quiet_since >= seconds:
+            return {(self.reading.pid, 0, self.quiet_since)}
         return {
             (self.reading.pid, id, thread.still_since)
             for id, thread in self.threads.items()
@@ -75,7 +78,10 @@ def follow(before: ProcessTrack | None, reading: ProcessReading) -> ProcessTrack
             thread, last.stack, last.still_since, asleep_since, share(used, last.cpu)
         )
     cpu = share(reading.cpu_seconds - before.reading.cpu_seconds, before.cpu) if before else 0.0
-    return ProcessTrack(reading, threads, cpu)
+    quiet_since = None
+    if reading.is_driver and reading.error:
+        quiet_since = before.quiet_since if before and before.quiet_since is not None and cpu < BUSY else now
+    return ProcessTrack(reading, threads, cpu, quiet_since)
 
 
 def snapshot_of(
@@ -107,6 +113,7 @@ def snapshot_of(
                 round(track.cpu, 2),
                 round(reading.silent, 1),
                 reading.error,
+                0.0 if track.quiet_since is None else round(reading.time - track.quiet_since, 1),
             )
         )
     return StackSnapshot(time, reason, tuple(processes), tuple(stacks), request, stall_seconds)

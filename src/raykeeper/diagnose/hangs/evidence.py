@@ -63,13 +63,12 @@ class StandstillReader:
             for one in processes
             if gone.get(one.worker or "", math.inf) > min(until, time.time()) - stall / 2
         ]
-        processes = [one for one in processes if not one.sample.error]
         longest = max((party_of(one, stall).still for one in processes), default=0.0)
         if not stall or longest < stall * _BRIEFEST:
             return None
         if is_brief := longest < stall * _WHOLE:
             stall = longest
-        parties = [party_of(one, stall) for one in processes]
+        parties = [party_of(one, stall) for one in processes if not one.sample.error]
         tasks = list(self._open_tasks(at, until - AFTER_A_SIGNAL))
         own = [task for task, _ in tasks if task.job in ids]
         requests, holdings = self._claims(tasks, at, stall)
@@ -97,6 +96,7 @@ class StandstillReader:
             has_ended=job.end.outcome != "running",
             has_failed=job.end.outcome == "failed",
             was_timed_out="stall_timeout" in self._facts,
+            unread=[party_of(one, stall) for one in processes if one.sample.error],
         )
 
     def _heard(self, node: str | None) -> float:

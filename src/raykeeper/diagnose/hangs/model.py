@@ -11,13 +11,13 @@ from raykeeper.diagnose.model import Quote
 from raykeeper.history.stack_report import frame_text, place_of
 from raykeeper.history.stacks import ProcessStacks
 from raykeeper.raycompat.stacks import guilty_frame, is_in_a_library, is_in_a_task, wait_in
-from raykeeper.records.stacks import Stack, ThreadSample
+from raykeeper.records.stacks import BUSY, Stack, ThreadSample
 
 # `lock` has slept on a lock of the user's throughout. `call` is any other one call that uses no CPU.
 Doing = Literal["moving", "busy", "call", "lock", "ray", "collective", "idle"]
 # Nodes sample at different moments, so one may not yet have counted the whole stall that another has.
 NEARLY = 0.7
-_BUSY, _SPINNING = 0.05, 0.5
+_SPINNING = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Party:
 
     @property
     def still(self) -> float:
-        return self.thread.still if self.thread else 0.0
+        return self.thread.still if self.thread else self.process.sample.quiet
 
     @property
     def where(self) -> str | None:
@@ -60,7 +60,7 @@ class Party:
 
     def quote(self) -> Quote:
         guilty, process = guilty_frame(self.stack), self.process
-        text = frame_text(guilty) if guilty else "none of your code"
+        text = frame_text(guilty) if guilty else "not read" if process.sample.error else "none of your code"
         if guilty and self.call:
             text += f", in {self.call}"
         elif guilty and self.stack[0] != guilty:
@@ -118,6 +118,7 @@ class Standstill:
     has_ended: bool = False
     has_failed: bool = False
     was_timed_out: bool = False  # By `run --stall-timeout`.
+    unread: Sequence[Party] = ()  # Their stacks could not be taken.
 
     @property
     def has_progress(self) -> bool:
@@ -154,7 +155,7 @@ def _party(
         doing = "moving"
     elif wait in ("ray", "collective"):
         doing = "ray" if wait == "ray" else "collective"
-    elif max(thread.cpu, process.sample.cpu) >= _BUSY:
+    elif max(thread.cpu, process.sample.cpu) >= BUSY:
         doing = "busy"
     elif thread.on_lock and thread.asleep >= long:
         # It may be waiting for one of the process's other threads.

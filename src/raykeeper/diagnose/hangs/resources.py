@@ -26,6 +26,7 @@ def find_unplaced(job: Standstill) -> Finding | None:
         (p for p in job.parties if p.doing == "ray"), key=lambda p: (p.process.sample.is_driver, p.still)
     )
     waiters = waiters or [party for party in job.parties if party.doing == "collective"]
+    waiters = waiters or [party for party in job.unread if party.still >= party.long]
     if not waiters or job.has_progress:
         return None
     # What waits inside a group that was never placed is told with that group.
@@ -40,9 +41,10 @@ def find_unplaced(job: Standstill) -> Finding | None:
             total, bundles = _sum(request.bundles), len(request.bundles)
             asks = resources_text(total) + (f" in {bundles} bundles" if bundles > 1 else "")
             waiter, state = waiters[0], Quote("state", None, f"{what} is waiting for a node")
-            summary = (
-                f"{sentence(what)} asks for {asks}, {why}. {sentence(waiter.name)} waits at {waiter.where}."
-            )
+            doing = f"waits at {waiter.where}" if waiter.where else "is idle, and its stack could not be read"
+            summary = f"{sentence(what)} asks for {asks}, {why}. {sentence(waiter.name)} {doing}."
+            if certainty == "certain" and not waiter.where:
+                certainty, doubt = "likely", "Whether that is what the driver waits for."
             since = waiter.process.snapshot.time - waiter.still
             return replace(
                 finding("unschedulable", certainty, what.partition(",")[0], summary, waiter.quote(), state),
@@ -96,6 +98,8 @@ def _judge(request: Claim, job: Standstill) -> tuple[Certainty, str, str, str | 
         for party in job.parties
         if not party.process.sample.is_driver
     )
+    unread = {party.process.worker for party in job.unread if not party.process.sample.is_driver}
+    is_working |= any(task.state == "running" and task.worker in unread for task in job.tasks)
     is_queue = any(
         one.kind == "task" and doing.get(one.worker) not in ("ray", "collective") for one in holders
     )
