@@ -14,6 +14,7 @@ _FILES = {
         ray.init()
         ray.get(ray.remote(lambda batch: batch["reward"]).remote({}))
     """,
+    "up.sh": f"{_RAY_START} --resources '{{\"x\": 3}}' --include-dashboard=false",
     "count.py": f"""
         import ray, sys
         ray.init(num_cpus=int(sys.argv[1]), {_SMALL})
@@ -76,6 +77,37 @@ _LONG = {
         python -c 'import ray; ray.init("auto"); print(ray.cluster_resources()["x"])'
         """,
         "3.0\n",
+    ),
+    "a helper starts Ray": Script(
+        """#!/bin/sh
+        if ! ray status >/dev/null 2>&1; then sh "$(dirname "$0")/up.sh" >&2; fi
+        python -c 'import ray; ray.init("auto"); print(ray.cluster_resources()["x"])'
+        """,
+        "3.0\n",
+    ),
+    "ray start in an environment of its own": Script(
+        f"""
+        import os, ray, subprocess, sys
+        env = {{name: os.environ[name] for name in ("HOME", "RAY_USAGE_STATS_ENABLED")}}
+        env["PATH"] = os.path.dirname(sys.executable) + ":/usr/bin"
+        subprocess.run("{_RAY_START} --include-dashboard=false >&2", shell=True, env=env, check=True)
+        ray.init("127.0.0.1:6379")
+        print(ray.get(ray.remote(lambda: 7).remote()))
+        """,
+        "7\n",
+    ),
+    "a pool of drivers": Script(
+        f"""
+        import contextlib, multiprocessing, ray
+        def work(number):
+            with contextlib.suppress(ConnectionError):
+                ray.init("auto")
+            ray.init(num_cpus=number, {_SMALL})
+            return ray.cluster_resources()["CPU"]
+        with multiprocessing.Pool(1) as pool:
+            print(pool.map(work, [3]))
+        """,
+        "[3.0]\n",
     ),
     "sizes and settings": Script(
         f"""
@@ -199,15 +231,18 @@ _LONG = {
     ],
 )
 def test_a_script_does_under_run_what_it_does_bare(network, script):
-    if "clear=True" in script.text:
+    is_in_the_home = "env=env" in script.text
+    if "clear=True" in script.text or is_in_the_home:
         del network.env["RAY_AUTH_TOKEN"]  # Bare, both clusters must then use the one in the home.
     host = network.add("host")
-    command = ("python", "script") if not script.text.startswith("#!") else ("./script",)
+    command = ("./script",) if script.text.startswith("#!") else ("python", "script.py")
 
     def outcome(*prefix):
-        for name, text in {**_FILES, "script": script.text}.items():
+        for name, text in {**_FILES, command[-1]: script.text}.items():
             text = re.sub(r"(?m)^ {8}", "", text)
             host.run("sh", "-c", 'cat > "$0"; chmod +x "$0"', name, stdin=text)
+        if is_in_the_home:
+            host.run("ray", "get-auth-token", "--generate")
         done = host.run(*prefix, *command, check=False, timeout=90)
         assert (done.stdout, done.returncode) == (script.prints, script.status), done.stderr
 
@@ -218,6 +253,7 @@ def test_a_script_does_under_run_what_it_does_bare(network, script):
 
     assert host.processes() == []
     assert [*host.path("/tmp").glob("rk-*"), *host.path("/tmp").glob("*/session_*")] == []
+    assert not host.path("/tmp/ray/ray_current_cluster").exists()
     (run,) = json.loads(host.run("raykeeper", "ls", "--json").stdout)
     assert (run["facts"]["exit_status"], run["jobs"], run["gaps"]) == (str(script.status), script.jobs, 0)
     findings = json.loads(host.run("raykeeper", "why", "--json").stdout)["findings"]
@@ -227,7 +263,6 @@ def test_a_script_does_under_run_what_it_does_bare(network, script):
 def test_a_script_finds_a_cluster_and_stops_only_its_own(network):
     host = network.add("host")
     host.run(*_RAY_START.split(), "--include-dashboard=false")
-    network.env["THEIR_TOKEN"] = network.env["RAY_AUTH_TOKEN"]
     theirs = {process.pid for process in host.processes("raylet/raylet") + host.processes("gcs_server")}
     step = "ray start --head --port 6390 --dashboard-agent-listen-port 0 --object-store-memory 100000000"
     host.run("tee", "another_step.sh", stdin=step)
@@ -235,7 +270,7 @@ def test_a_script_finds_a_cluster_and_stops_only_its_own(network):
         export RAY_TMPDIR=/tmp
         python -c 'import ray; ray.init("auto"); print(ray.cluster_resources()["CPU"])'
         theirs='import ray; ray.init("127.0.0.1:6379"); print(ray.cluster_resources()["CPU"])'
-        RAY_AUTH_TOKEN=$THEIR_TOKEN python -c "$theirs"
+        python -c "$theirs"
         sh another_step.sh >&2
         sh -c 'PYTHONPATH= ray stop --force' >&2
         PATH=${PATH#*:} PYTHONPATH= ray stop --force >&2
@@ -260,6 +295,8 @@ def test_a_launcher_works_beside_a_cluster_that_has_the_usual_ports(network):
     host.run(*_RAY_START.split())
     script = f"""set -e; ray stop --force; {_RAY_START} --resources '{{"mine": 1}}'
         python -c 'import ray; ray.init("localhost:6379"); ray.cluster_resources()["mine"]'
+        python -c 'import ray; ray.init("ray://127.0.0.1:10001"); ray.cluster_resources()["mine"]'
+        test "$(cat $RAY_AUTH_TOKEN_PATH)" != {network.env["RAY_AUTH_TOKEN"]}
         ray job submit --address=http://127.0.0.1:8265 --submission-id=mine -- echo submitted
     """
 

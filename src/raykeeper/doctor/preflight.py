@@ -17,12 +17,17 @@ from raykeeper.raycompat.logs.layout import default_temp_dir
 from raykeeper.raycompat.process.options import StartOptions
 
 
-def before_run(temp_parent: Path, environ: Mapping[str, str], ray_options: StartOptions) -> list[Check]:
+def before_run(
+    temp_parent: Path, environ: Mapping[str, str], ray_options: StartOptions, *, starts_ray: bool = True
+) -> list[Check]:
     """What warns or fails for a private cluster. `run` settles its ports, token, proxies and CPUs itself."""
 
     def limits() -> list[Check]:
         host = capacity.gather_capacity(ray_options, environ)
-        return capacity.check_limits(host, environ, others_join=False)
+        # A command that starts Ray itself may choose any size for the object store.
+        knows_size = starts_ray or "--object-store-memory" in ray_options.given()
+        checks = capacity.check_limits(host, environ, others_join=False)
+        return [check for check in checks if knows_size or check.check != "shm-too-small"]
 
     return _trouble(lambda: temp_dir.examine_disk(temp_parent), limits)
 

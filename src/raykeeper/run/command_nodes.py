@@ -25,7 +25,7 @@ from raykeeper.host.ports import PortClaim, taken_by_others
 from raykeeper.host.processes import Process
 from raykeeper.node.reported_nodes import ReportedNode, ReportedNodes
 from raykeeper.raycompat import export_switch
-from raykeeper.raycompat.logs.layout import LOGS, default_temp_dir, new_session_name
+from raykeeper.raycompat.logs.layout import LOGS, RUN_MARKER, default_temp_dir, new_session_name
 from raykeeper.raycompat.process import environment, lifecycle
 from raykeeper.raycompat.process.install import parse_version
 from raykeeper.raycompat.process.options import StartOptions
@@ -39,7 +39,7 @@ from raykeeper.raycompat.process.recognition import is_ray_start
 from raykeeper.raycompat.shim.command_clusters import ON_DEMAND
 from raykeeper.run.launchers import is_below_a_launcher
 from raykeeper.run.recording import RunRecording
-from raykeeper.run.stop_watch import other_rays
+from raykeeper.run.unshimmed import other_rays
 from raykeeper.run.workspace import Workspace
 
 _POLL_SECONDS = 0.1
@@ -121,6 +121,7 @@ class CommandNodes:
         self._clusters = 0
         self._demanded: PortClaim | None = None
         self._has_run_ray_start = False
+        self._unshimmed: list[Path] = []
         self._moved: dict[int, int] = {}
         self._serving, self._closed = threading.Lock(), threading.Event()
         try:
@@ -142,12 +143,30 @@ class CommandNodes:
         recording.hold(self.home)
         threading.Thread(target=self._serve, name="command-nodes", daemon=True).start()
 
+    def take_in(self, gcs: Process, session: Path) -> None:
+        """Record and clear up a cluster that the command has started with neither shim nor our temp dir."""
+        with self._serving, contextlib.suppress(OSError):
+            if self._workspace.root in session.parents or self.nodes.has(gcs) or self._closed.is_set():
+                return
+            if (session / RUN_MARKER).exists():
+                return
+            if run_names.withdraw_mark(self._workspace.temp_dir):
+                run_names.mark(session, self.home.name, 0)
+            self._workspace.adopt([session])
+            self._recording.collector.follow(session)
+            self._unshimmed.append(session)
+
     def stop(self, spare: Collection[Process], patience: float = math.inf) -> None:
         """End every Ray process that is left, but for the subtrees of `spare`."""
         self._closed.set()
         with self._serving:
             self._listener.close()
         self.nodes.stop(spare, patience)
+        for session in self._unshimmed:
+            # Left there, it would send the user's next `ray.init()` to a cluster that has gone.
+            with contextlib.suppress(OSError):
+                if (session.parent / "session_latest").samefile(session):
+                    lifecycle.address_file_in(session.parent).unlink()
 
     def _serve(self) -> None:
         while not self._closed.is_set():
@@ -203,6 +222,11 @@ class CommandNodes:
         variables = export_switch.switch_variables(
             StartOptions(tuple(words)), request.environ, lambda: parse_version(request.version)
         )
+        if "RAY_OVERRIDE_LABELS" not in request.environ and (
+            labels := variables.pop("RAY_OVERRIDE_LABELS", "")
+        ):
+            given = overrides.get("labels")  # Of the variable, Ray would print a line.
+            overrides["labels"] = {**(given if isinstance(given, dict) else {}), **json.loads(labels)}
         return {
             "node": self.nodes.add(node),
             "overrides": overrides,
@@ -219,6 +243,9 @@ class CommandNodes:
             return {}
         node.ports = PortClaim(len(taken), avoid=ports_spoken_for(StartOptions(), os.environ))
         moved = dict(zip(taken, node.ports.ports, strict=True))
+        if not self._moved and not self.nodes.by_number:
+            # Whatever we cannot lead to the new ports, such as curl, must be refused at the old ones.
+            self._workspace.set_token()
         self._moved |= moved
         Path(f"{self._workspace.socket}.ports").write_text(json.dumps(self._moved))
         places = ", ".join(f"{new} for {old}" for old, new in sorted(moved.items()))

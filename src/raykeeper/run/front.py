@@ -19,6 +19,7 @@ from typing import NoReturn
 
 from raykeeper.host import processes
 from raykeeper.host.processes import Process
+from raykeeper.raycompat.api.auth import find_token
 from raykeeper.run.keeper import Keeper
 from raykeeper.run.plan import RunPlan
 from raykeeper.run.recording import RunRecording
@@ -37,7 +38,10 @@ def run(plan: RunPlan, say: Callable[[str], None]) -> int:
     # A shell that execs us hands over its children, such as the `tee` in `> >(tee log)`.
     inherited = processes.descendants()
     processes.adopt_orphans()
-    workspace = create_workspace(plan.temp_parent, os.environ)
+    # A command that starts Ray itself may read the user's token, or reach their other clusters with it.
+    workspace = create_workspace(
+        plan.temp_parent, os.environ, (not plan.ray and find_token(os.environ)) or ""
+    )
     inbox, notices = os.pipe()
     report, reporter = os.pipe()
     try:

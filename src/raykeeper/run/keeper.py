@@ -42,7 +42,7 @@ from raykeeper.run.signals import (
 )
 from raykeeper.run.slurm import interfaces
 from raykeeper.run.slurm.worker_pool import WorkerPool
-from raykeeper.run.stop_watch import other_rays, watch_for_ray_stop
+from raykeeper.run.unshimmed import other_rays, watch_descendants
 from raykeeper.run.workspace import Workspace
 from raykeeper.threads import in_background
 from raykeeper.wording import duration_text
@@ -135,7 +135,7 @@ class Keeper:
         """The session dir for the command's output, and the command's environment."""
         plan, workers, workspace = self._plan, self._workers, self._workspace
         sized = workers.head_options() if workers else plan.ray_options
-        for check in before_run(workspace.root.parent, os.environ, sized):
+        for check in before_run(workspace.root.parent, os.environ, sized, starts_ray=bool(self._cluster)):
             self._say(f"{check.summary} {check.fix}")
         here = interfaces.candidates(interfaces.local_interfaces(), plan.interface)
         ip = (workers and workers.gather(self._pause)) or (plan.interface and here[0].ip)
@@ -217,7 +217,8 @@ class Keeper:
         for group in group_by_destination(self._streams):
             self._relays.append(StreamCopier({stream: self._logs[stream] for stream in group}, self._say))
         self._command.begin(environ)
-        in_background(watch_for_ray_stop, self._workspace.socket, self._say)
+        on_cluster = self._nodes.take_in if self._nodes else None
+        in_background(watch_descendants, self._workspace.socket, on_cluster, self._say)
         is_timed_out = False
         while (status := processes.reap().get(self._command.pid)) is None:
             if self._inbox.front_is_gone:

@@ -13,10 +13,12 @@ from raykeeper.raycompat.process.recognition import has_ray_start
 
 _LONGEST_SCRIPT = 1 << 20
 _SOURCED = re.compile(r"(?m)^\s*(?:\.|source)\s.*?([\w.-]+)[\"']?\s*$")
+_SCRIPTS = re.compile(r"(?<![\w.$-])[\w./-]{1,200}\.(?:sh|bash)\b")
+_MOST_HELPERS = 50
 
 
 def is_below_a_launcher(process: Process) -> bool:
-    """Whether a script between this process and that descendant has a `ray start`."""
+    """Whether a script between this process and that descendant, or one that it names, has a `ray start`."""
     while process.parent != os.getpid() and (parent := observe(process.parent)):
         process = parent
         if any(map(has_ray_start, _texts_of(parent.pid))):
@@ -31,7 +33,11 @@ def _texts_of(pid: int) -> Iterator[str]:
     held = [Path(f"/proc/{pid}/fd/{fd}").resolve() for fd in (10, 11, 12, 255)]
     for script in [*held, *(Path(f"/proc/{pid}/cwd", word) for word in arguments[:3])]:
         yield (text := _read(script))
-        yield from (_read(script.parent / name) for name in _SOURCED.findall(text))
+        for name in (*_SOURCED.findall(text), *_SCRIPTS.findall(text))[:_MOST_HELPERS]:
+            # What began with a variable, as "$HERE/lib/up.sh" does, is taken to be relative.
+            yield from (
+                _read(Path(folder, name.lstrip("/"))) for folder in (script.parent, f"/proc/{pid}/cwd", "/")
+            )
 
 
 def _read(path: Path) -> str:

@@ -73,6 +73,11 @@ class Workspace:
             environ, root=self.root, token_file=self.token_file, usage_stats=usage_stats
         )
 
+    def set_token(self, token: str = "") -> None:
+        """By default a new one."""
+        self.token_file.touch(0o600)
+        self.token_file.write_text(token or secrets.token_hex(32), errors="surrogateescape")
+
     def adopt(self, directories: Collection[Path]) -> None:
         """Have `remove` take these session or socket dirs too, in whichever process it is called."""
         for directory in directories:
@@ -161,8 +166,7 @@ def _furnish(root: Path, token: str) -> Workspace:
         mark_as_ours(root, front=observe(os.getpid()))
         workspace.temp_dir.mkdir(exist_ok=True)
         (workspace.temp_dir / SELF_RECORDED_MARKER).touch()
-        workspace.token_file.touch(0o600)
-        workspace.token_file.write_text(token or secrets.token_hex(32))
+        workspace.set_token(token)
         workspace.shim_dir.mkdir(exist_ok=True)
         (workspace.shim_dir / "ray").write_bytes(os.fsencode(ray_wrapper()))
         (workspace.shim_dir / "ray").chmod(0o700)

@@ -96,6 +96,11 @@ class JobEvidenceReader:
         ]
         if self._command and self._command.outcome == "succeeded":
             jobs = _with_retries(jobs, rows)
+            if self._command_line.endswith(".py"):  # It has ended them itself, as leaving a `Pool` does.
+                jobs = [
+                    replace(job, end=JobEnd("stopped")) if job.end.outcome == "interrupted" else job
+                    for job in jobs
+                ]
         if self._command and not any(job.is_command for job in jobs):
             jobs.append(
                 JobEvidence(

@@ -130,6 +130,8 @@ def _patch_node(ray: Any, run: str) -> None:
             start(node, *args, **kwargs)
             return
         _apply(params, reply)
+        if by_command:
+            _restore(ray, {})  # If the keeper has moved its ports, it has a new token too.
         # The keeper ends the node instead of the kernel, once it has noted why and looked at Ray's state.
         given["spawn_reaper"] = False
         node._raykeeper = _starting.reply = reply
@@ -245,7 +247,7 @@ def _moved(address: Any, run: str) -> Any:
 
 
 def _has_a_fallback() -> bool:
-    """Whether the caller is in a `try` that starts Ray, or expects this error, if it finds no cluster."""
+    """Whether the caller is in a `try` or `with` that starts Ray, or expects this error, if it finds none."""
     import ast
 
     rays_own = tuple(f"{folder}/" for folder in sys.modules["ray"].__path__)
@@ -254,11 +256,13 @@ def _has_a_fallback() -> bool:
             continue
         with contextlib.suppress(OSError, SyntaxError, ValueError), open(frame.filename, "rb") as source:
             for node in ast.walk(ast.parse(source.read())):
-                if isinstance(node, ast.Try) and node.lineno < (frame.lineno or 0) <= (
-                    node.body[-1].end_lineno or 0
-                ):
-                    handlers = "".join(map(ast.dump, node.handlers))
-                    if "attr='init'" in handlers or "id='ConnectionError'" in handlers:
+                if not isinstance(node, (ast.Try, ast.With)):
+                    continue
+                if node.lineno < (frame.lineno or 0) <= (node.body[-1].end_lineno or 0):
+                    said = "".join(map(ast.dump, node.handlers if isinstance(node, ast.Try) else node.items))
+                    if "id='ConnectionError'" in said or (
+                        isinstance(node, ast.Try) and "attr='init'" in said
+                    ):
                         return True
     return False
 
@@ -296,6 +300,11 @@ def _patch_discovery(services: Any, run: str) -> None:
     services.find_gcs_addresses = find_gcs_addresses
     for name in ("canonicalize_bootstrap_address", "canonicalize_bootstrap_address_or_die"):
         setattr(services, name, finding_a_cluster(getattr(services, name)))
+
+
+def _patch_client(builders: Any, run: str) -> None:
+    choose = builders._get_builder_from_address
+    builders._get_builder_from_address = lambda address: choose(_moved(address, run))
 
 
 def _patch_address_file(run: str) -> None:
@@ -353,3 +362,4 @@ def patch(ray: Any) -> None:
         _patch_discovery(services, run)
         _patch_address_file(run)
         ray._raykeeper_moved = functools.partial(_moved, run=run)
+        _patch_client(ray.client_builder, run)

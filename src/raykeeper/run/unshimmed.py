@@ -1,6 +1,6 @@
-"""Catches a `ray stop` that has slipped past the shim, before it stops clusters that are not the command's.
+"""Watches for what has slipped past the shim: a new cluster, or a `ray stop` that would reach others.
 
-Such a process spends several tenths of a second importing Ray before it signals anything.
+Such a `ray stop` spends several tenths of a second importing Ray before it signals anything.
 """
 
 from __future__ import annotations
@@ -17,16 +17,18 @@ import psutil
 
 from raykeeper.host import processes
 from raykeeper.host.processes import Process
+from raykeeper.raycompat.logs.layout import starter_of
 from raykeeper.raycompat.process.environment import loads_the_shim, path_with_shim
 from raykeeper.raycompat.process.recognition import GCS_PROGRAM, RAYLET_PROGRAM, ray_stop_arguments
+from raykeeper.raycompat.process.running import parse_daemon
 from raykeeper.run.command import SHELLS
 
 _POLL_SECONDS = 0.1
 _YOUNG_SECONDS = 5  # A launcher such as `uv run` may take a while to become the program.
 _ENDED = (
     "`ray stop` would have stopped a Ray that the command did not start, so only the command's own was "
-    "stopped, and `ray stop` was killed. To let it finish, install raykeeper beside that Ray, "
-    "or write PYTHONPATH=mine:$PYTHONPATH."
+    "stopped, and `ray stop` was killed. To let it finish, pass your whole environment on to it, "
+    "and add to PYTHONPATH rather than replacing it."
 )
 
 
@@ -42,8 +44,13 @@ def other_rays() -> list[Process]:
     return found
 
 
-def watch_for_ray_stop(socket: Path, say: Callable[[str], None]) -> None:
-    """Never returns. It looks only at new processes and at shells, either of which may yet become one."""
+def watch_descendants(
+    socket: Path, on_cluster: Callable[[Process, Path], None] | None, say: Callable[[str], None]
+) -> None:
+    """Never returns. `on_cluster` is given the GCS and the session dir of each that the command begins.
+
+    It looks only at new processes and at shells, either of which may yet become something else.
+    """
     seen: set[str] = set()
     watched: dict[int, float] = {}
     while True:
@@ -54,6 +61,12 @@ def watch_for_ray_stop(socket: Path, say: Callable[[str], None]) -> None:
             process = processes.observe(pid)
             if process is None or (now - since > _YOUNG_SECONDS and process.name not in SHELLS):
                 del watched[pid]
+            elif process.name == GCS_PROGRAM and on_cluster:
+                daemon = parse_daemon(pid, processes.arguments_of(pid))
+                # Not a session that it has only taken up again, as a head with Redis does.
+                if daemon and starter_of(daemon.log_dir.parent.name) == str(process.parent):
+                    del watched[pid]
+                    on_cluster(process, daemon.log_dir.parent)
             elif arguments := ray_stop_arguments(processes.arguments_of(pid)):
                 del watched[pid]
                 with contextlib.suppress(psutil.Error):
