@@ -40,6 +40,7 @@ BENCHMARKS = {
     "merge": merging_logs.speed,
     "lookup": scale.lookup,
     "growth": scale.growth,
+    "outcomes": state.outcomes,
     "grep": grep.speed,
     "why": reading.verdict,
     "stacks": stacks.many_workers,

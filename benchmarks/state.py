@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -60,6 +61,28 @@ def reading(scratch: Path) -> Figures:
     archive = raykeeper.open_archive(scratch / "runs")
     yield "1,000 runs: archive.runs()", _timed(archive.runs)
     yield "their 3,000 jobs: archive.jobs()", _timed(archive.jobs)
+
+
+def outcomes(scratch: Path) -> Figures:
+    """Of 1,000 runs with three jobs each, every other one has a failed job."""
+    trace = 'Traceback (most recent call last):\n  File "/w/a.py", line 3, in f\nKeyError: 1\n'
+    for number in range(1000):
+        session = Session(scratch / "ray", f"{SESSION}{number}").start_node(f"{number:056x}", head=True)
+        ends = {"a": "SUCCEEDED", "b": "SUCCEEDED", "c": "FAILED" if number % 2 else "SUCCEEDED"}
+        session.append("events/event_JOBS.log", "".join(job_event(j) + job_event(j, ends[j]) for j in ends))
+        session.append("job-driver-c.log", trace)
+    cost_of(RAYKEEPER, "import", scratch / "ray", "--cluster=c", "--archive", archive := scratch / "runs")
+    os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
+
+    def listing(times: int) -> str:
+        costs = [cost_of(RAYKEEPER, "ls", "--archive", archive) for _ in range(times)]
+        return f"{statistics.median(cost.wall for cost in costs):.2f} s"
+
+    yield "ls of 1,000 runs, with the causes that import left", listing(5)
+    for path in archive.glob("catalog/*/*/causes.*"):
+        path.unlink()
+    yield "the first time without them", listing(1)
+    yield "and after that", listing(5)
 
 
 def recording(scratch: Path) -> Figures:

@@ -28,11 +28,11 @@ sys.stdin.read()
 class Scene:
     def __init__(self, home):
         self.home, self.dumps, self.gaps, self.members, self.children = home, [], [], [], []
-        self.has_room = True
+        self.has_room, self.ranks = True, []
         self.watch = DumpWatch(self, lambda: list(self.members))
 
     def append(self, channel, name, record):
-        self.dumps += [record] * self.has_room
+        (self.ranks if name == "ranks" else self.dumps).extend([record] * self.has_room)
         return self.has_room
 
     def declare(self, reason, detail):
@@ -155,3 +155,9 @@ def test_a_dump_for_which_there_was_no_room_is_tried_again(scene):
     assert scene.look() == []
     scene.has_room = True
     assert scene.look() == [DUMP]
+
+
+def test_a_rank_is_recorded_once(scene):
+    scene.start("3")
+    scene.look()
+    assert [(one.pid, one.rank) for one in scene.ranks] == [(scene.children[0].pid, 3)]

@@ -65,6 +65,6 @@ def add_node(
         builder.lives.append(last)
         writer.append(builder.finish())
     summary = summarise(last, builder.streams, flushes=flushes, gaps=0)
-    summary.tables.update(jobs=[], departures=[])
+    summary.tables.update(jobs=[], departures=[], exits=[])
     writer.publish(summary)
     return ids

@@ -76,11 +76,11 @@ def two_drivers(session):
     os.utime(log, (MINUTE + 21 - EAST,) * 2)
 
 
-def assert_that_only_the_first_ended(view):
+def assert_that_only_the_first_ended(view, status="FAILED"):
     for jobs in (view.jobs(), view.state().rows("jobs").rows):
         second, first = jobs
         assert (first["status"], first["end_time"]) == ("SUCCEEDED", (MINUTE + 10 - EAST) * 1000)
-        assert (second["status"], second["error_type"]) == ("FAILED", "RUN_ENDED")
+        assert (second["status"], second["error_type"]) == (status, "RUN_ENDED")
     assert view.describe().outcomes == {"SUCCEEDED": 1, "CUT_OFF": 1}
 
 
@@ -91,7 +91,7 @@ def test_summaries_tell_who_left(two_drivers, session, record, cli, find, monkey
     else:
         record().stop()
     monkeypatch.setattr(reader, "_from_logs", pytest.fail)
-    assert_that_only_the_first_ended(find().view)
+    assert_that_only_the_first_ended(find().view, "STOPPED" if imported else "FAILED")
 
 
 @pytest.mark.parametrize("imported", [False, True])

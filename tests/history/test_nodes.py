@@ -121,7 +121,7 @@ def test_a_driver_that_only_a_workers_log_names_is_no_job_where_jobs_are_recorde
     record = {"type": "DRIVER", "job_id": "01", "status": "RUNNING", "entrypoint": "python a.py"}
     head.summary.tables["jobs"] = [record] * is_recorded
 
-    assert [job["job_id"] for job in summarised_jobs(group_by_directory([head, worker]), 100)] == jobs
+    assert [job.row["job_id"] for job in summarised_jobs(group_by_directory([head, worker]), 100)] == jobs
 
 
 def test_a_run_counts_the_gap_that_a_full_disk_keeps_its_collector_from_telling(

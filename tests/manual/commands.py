@@ -16,6 +16,7 @@ _PAGES = {
     "status": "start.md#monitoring",
     "stop": "start.md",
     "stacks": "hangs.md",
+    "diff": "outcomes.md#what-changed",
     "switchover": "failover.md#moving-the-head",
     "grep": "reading.md#searching",
     "inject": "kubernetes.md#what-inject-changes",

@@ -125,7 +125,7 @@ def _json(scratch):
     damaged = copy_of(SAMPLES / "format-1", scratch / "damaged")
     min((damaged / "runs/c" / SESSION).rglob("*.zst")).unlink()
     with_state = f"--archive={_record_an_actor_and_a_group(scratch)}"
-    asked = {f"ls {kind}": [SESSION, archive] for kind in (*KINDS, *COLUMNS)} | {
+    asked = {f"ls {kind}": [SESSION, archive] for kind in (*KINDS, "jobs", *COLUMNS)} | {
         "ls actors": [SESSION, with_state],
         "ls placement-groups": [SESSION, with_state],
         "why": [SESSION, archive],

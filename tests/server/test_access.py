@@ -78,11 +78,11 @@ def test_rays_token_dialog_logs_in(server):
 
 @pytest.mark.parametrize(
     ("target", "goes_to"),
-    [("/jobs?x=1", "/jobs?x=1"), ("//other.example", "/"), ("/\\other", "/"), ("http:x", "/")],
+    [("/jobs?x=1", "/jobs?x=1"), ("//other.example", "/"), ("/\\other", "/"), ("/?token=old", "/")],
 )
 def test_the_form_logs_in_and_leads_nowhere_else(server, target, goes_to):
     def post(token):
-        return server.get("/login", FORM, "POST", urlencode({"token": token, "next": target}))
+        return server.get(target, FORM, "POST", urlencode({"token": token}))
 
     assert post(TOKEN).headers["Location"] == goes_to
     assert (post("wrong").status, post("wrong").headers["Set-Cookie"]) == (403, None)

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
-from raykeeper.raycompat.api.front_end import find_front_end, offer_dead_nodes, status_for_front_end
+from raykeeper.raycompat.api.front_end import find_front_end, status_for_front_end
 from raykeeper.raycompat.api.log_api import LogFramer, list_files
 from raykeeper.raycompat.api.state_summaries import summarise_lineage
 from raykeeper.server.access import AccessPolicy
@@ -209,14 +209,15 @@ def test_lineage_keeps_orphans_and_survives_any_depth():
     assert top["state_counts"] == {"FINISHED": 3000}
 
 
-def test_the_front_end_is_rays_own_but_for_one_filter(serve, store, tmp_path):
+def test_the_front_end_is_rays_own_with_a_banner_and_each_patch_fits_it(serve, store, tmp_path):
     run, build, server = add_run(store, tmp_path, "c", 1, {}), find_front_end(), serve()
     (script,) = build.glob("static/js/main.*.js")
 
-    assert server.get(f"{run}/").body == (build / "index.html").read_bytes()
-    served = server.get(f"{run}/static/js/{script.name}").body
-    assert served == offer_dead_nodes(script.read_bytes())
-    assert served.count(b'"ALIVE"===') == script.read_bytes().count(b'"ALIVE"===') - 1
+    assert f'<a href="{run.removesuffix("/ray")}"' in server.get(f"{run}/").body.decode()
+    served, own = server.get(f"{run}/static/js/{script.name}").body, script.read_bytes()
+    marks = (b'"ALIVE"===', b".raykeeper_logs||", b'"From the archive"', b'"Browser Time"')
+    assert [served.count(mark) - own.count(mark) for mark in marks] == [-1, 1, 1, 1]
+    assert b"?show=stacks" in server.get(f"{run}/worker/traceback?pid=1").body
     assert server.get("/runs/c/session_none/ray/").status == 404
 
 

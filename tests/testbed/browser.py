@@ -27,9 +27,12 @@ with sync_playwright() as playwright:
         page.get_by_text("Recent jobs").wait_for()
     assert not dialog.count()
     for path, click, wanted in visits:
-        page.goto(base + path)
         try:
-            if click:
+            if path is None:
+                page.get_by_text(click).first.click()
+            else:
+                page.goto(base + path)
+            if click and path:
                 page.get_by_role("row").filter(has_text=click).get_by_role("link").first.click()
             page.get_by_text(wanted).first.wait_for()
         except TimeoutError:
@@ -37,12 +40,29 @@ with sync_playwright() as playwright:
         print(page.inner_text("body"))
     browser.close()
 """
+_READ = """
+import json, sys
+from playwright.sync_api import sync_playwright
+chromium, url, *selectors = sys.argv[1:]
+with sync_playwright() as playwright:
+    browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+    page = browser.new_page(viewport={"width": 1400, "height": 1600})
+    page.goto(url)
+    print(json.dumps([page.inner_text(selector) for selector in selectors]))
+"""
 
 
-def browse(machine: Machine, base: str, *visits: tuple[str, str | None, str]) -> str:
+def read_pages(machine: Machine, url: str, *selectors: str) -> list[str]:
+    """The text of those parts of a page that needs no login."""
+    return json.loads(
+        machine.run(sys.executable, "-c", _READ, require_tool("chromium"), url, *selectors).stdout
+    )
+
+
+def browse(machine: Machine, base: str, *visits: tuple[str | None, str | None, str]) -> str:
     """Type the token in and reload twice. Then for each (path, row to open, text), wait for the text.
 
-    Gives all the text that was seen.
+    With no path, it stays on the page and clicks that text. Gives all the text that was seen.
     """
     argv = (sys.executable, "-c", _VISIT, require_tool("chromium"), base, json.dumps(visits))
     return machine.run(*argv, timeout=240).stdout

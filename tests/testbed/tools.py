@@ -38,3 +38,10 @@ def require_tool(name: str) -> str:
 def require_root() -> None:
     if os.geteuid() != 0:
         raise Unavailable("making test machines or acting as another user needs root")
+
+
+def libraries() -> str:
+    """The folder with torch, and with what Ray's libraries need."""
+    if not ((folder := PROJECT / ".tools/verdicts/libraries") / "torch").exists():
+        raise Unavailable("torch is not installed. Run `make .tools/verdicts/libraries`.")
+    return str(folder.resolve())

@@ -16,6 +16,7 @@ CATALOG = "catalog"
 RUNS = "runs"
 PROBES = "probes"
 TOMBSTONE = "pruned"
+DELETED_JOB = "deleted-job."
 _COMPACTOR = "_c"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
@@ -39,6 +40,12 @@ class RunKey(NamedTuple):
     @property
     def stack_request(self) -> str:
         return f"{self.catalog}/stacks-wanted"
+
+    def causes(self, name: str) -> str:
+        return f"{self.catalog}/causes.{name}"
+
+    def deleted_job(self, name: str) -> str:
+        return f"{self.catalog}/{DELETED_JOB}{name}"
 
     @property
     def tombstone(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from functools import partial
 from pathlib import Path
 
@@ -33,12 +34,14 @@ def command(paths: tuple[str, ...], cluster: str | None, archive: str | None, as
       raykeeper import /tmp/ray worker-3.tar.gz --cluster training
       raykeeper import s3://ray-history/log
     """
-    from raykeeper.archive.keys import check_cluster_name, cluster_name_from
+    from raykeeper.archive.keys import RunKey, check_cluster_name, cluster_name_from
     from raykeeper.archive.stores.location import check_writable, open_store
     from raykeeper.bundle.reader import bundled_sources
     from raykeeper.bundle.restore import restore
     from raykeeper.bundle.tarball import is_bundle
+    from raykeeper.diagnose.briefs.reading import store_causes
     from raykeeper.history.model import Gap
+    from raykeeper.history.runview import RunView
     from raykeeper.importer.log_directory import import_log_dir
     from raykeeper.importer.sources import find_sources
 
@@ -82,6 +85,9 @@ def command(paths: tuple[str, ...], cluster: str | None, archive: str | None, as
             complain(
                 f"No Ray logs in {path}. Give a Ray temp dir, a session dir, its logs/, or a tar or zip."
             )
+    for key in {RunKey(str(one["cluster"]), str(one["run"])) for one in records}:
+        with contextlib.suppress(RaykeeperError):  # A reader then works them out.
+            store_causes(RunView(store, key))
     if as_json:
         print_json(records)
     if problems:

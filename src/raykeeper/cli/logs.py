@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 import click
@@ -12,6 +14,7 @@ from raykeeper.cli.output.reports import fail_on_damage, note_backlog, note_gaps
 from raykeeper.cli.output.terminal import encoded, say
 from raykeeper.errors import DamageError, RaykeeperError
 from raykeeper.host.escapes import TerminalFilter, one_line
+from raykeeper.raycompat.logs.layout import MARKERS
 
 if TYPE_CHECKING:
     from raykeeper.history.logfile import LogFile
@@ -27,8 +30,9 @@ class LogPrinter:
     A pipe gets the bytes as they are. With several logs, each gets a heading, as with `tail`.
     """
 
-    def __init__(self, *, headings: bool) -> None:
-        self._headings = headings
+    def __init__(self, names: Mapping[str, str], *, headings: bool) -> None:
+        """`names` are those of workers, by their ids."""
+        self._names, self._headings = names, headings
         self._filter = TerminalFilter() if sys.stdout.isatty() else None
         self._current: str | None = None
         self._mid_line = False
@@ -41,7 +45,8 @@ class LogPrinter:
                 self._headings = True
                 self._put(b"\n\n" if self._mid_line else b"\n")
             if self._headings:
-                self._put_text(f"==> {_label(log)} <==\n")
+                name = self._names.get(log.labels.get("worker", ""))
+                self._put_text(f"==> {_label(log)}{f' ({name})' if name else ''} <==\n")
             self._current = key
         if self._filter:
             self._put_text(self._filter.feed(chunk))
@@ -66,8 +71,9 @@ class LogPrinter:
 @click.option("--file", "pattern", metavar="GLOB", help="Print these of REF's files, not its usual output.")
 @click.option("-n", "--tail", metavar="N", type=click.IntRange(0), help="Only the last N lines of each file.")
 @click.option("-f", "--follow", "following", is_flag=True, help="Keep printing until the logs end.")
+@click.option("--rank", metavar="N", type=click.IntRange(0), help="Only the workers that had this rank.")
 @click.option(
-    "--merge", is_flag=True, help="Interleave the files by time, each line after its node and file."
+    "--merge", is_flag=True, help="Interleave the files by time. Of a run or job, those of its ranks."
 )
 @within_option
 @archive_option
@@ -76,6 +82,7 @@ def command(
     pattern: str | None,
     tail: int | None,
     following: bool,
+    rank: int | None,
     merge: bool,
     within: str | None,
     archive: str | None,
@@ -83,13 +90,15 @@ def command(
     """Print REF's output: a run's or a job's drivers, a worker's stdout and stderr, or a node's raylet.
 
     REF is `last` (the default), a cluster, a run, a node, worker, job, submission, actor, task or lease id,
-    the start of one, or IP:PID. A task's output is its part of its worker's.
+    the start of one, IP:PID, or the name of a trial, deployment, replica, actor or task.
+    A task's output is its part of its worker's.
     A single file goes to a pipe byte for byte.
 
     \b
     Examples:
       raykeeper logs 450d190a
       raykeeper logs 10.0.0.7:426 --tail 50
+      raykeeper logs --rank 1
       raykeeper logs last --file 'gcs_server.*' -f
       raykeeper logs last --merge --file 'raylet.*' --tail 200
     """
@@ -107,7 +116,15 @@ def command(
     if selection.earlier:
         before = "/".join(selection.earlier[0].view.key)
         say(f"Ray has restarted in that pod. This is its last run. For the one before, add --in {before}")
-    logs = selection.output(pattern)
+    if rank is not None:
+        selection = selection.of_rank(rank)
+    elif selection.kind == "name" and not within:
+        say(f"This is from {selection.view.key.run}, the newest run with that name. For another, add --in.")
+    is_of_ranks = merge and not pattern and selection.kind in ("run", "job", "submission")
+    logs = (selection.ranks() if is_of_ranks else []) or selection.output(pattern)
+    is_named = selection.kind == "name" or is_of_ranks
+    named = selection.view.names().by_worker if is_named else {}
+    names = {worker: one_line(known.labels[0]) for worker, known in named.items() if known.labels}
     if not logs and not (following and selection.state != "ended"):
         note_gaps(selection.gaps())
         fail_on_damage(selection.damage())
@@ -115,11 +132,11 @@ def command(
     parts = (
         parts_of_task(selection, say, following=following) if selection.kind == "task" and not pattern else []
     )
-    printer = LogPrinter(headings=len(logs) > 1)
+    printer = LogPrinter(names, headings=len(logs) > 1)
     damage = []
     try:
         if merge:
-            damage = _print_merged(selection, logs, parts, tail)
+            damage = _print_merged(selection, logs, parts, tail, names)
         elif parts:
             for part in parts:
                 for chunk in part.stream(tail):
@@ -148,18 +165,28 @@ def command(
 
 
 def _print_merged(
-    selection: Selection, logs: list[LogFile], slices: list[TaskLog], tail: int | None
+    selection: Selection,
+    logs: list[LogFile],
+    slices: list[TaskLog],
+    tail: int | None,
+    names: Mapping[str, str],
 ) -> list[str]:
     """Gives the damage that it met."""
     from raykeeper.history.merge import LogPart, MergedLogs
 
     parts = [LogPart.of_task(one, tail) for one in slices] or [LogPart.of_log(log, tail) for log in logs]
     merged = MergedLogs(parts, selection.view.opened(selection.view.places))
-    labels = {part.log: encoded(f"{_label(part.log)}: ") for part in parts}
+    known = {part.log: names.get(part.log.labels.get("worker", "")) for part in parts}
+    labels = {log: encoded(f"{name or _label(log)}: ") for log, name in known.items()}
     terminal = TerminalFilter() if sys.stdout.isatty() else None
     write, whole = sys.stdout.buffer.write, True
-    for log, line in merged.lines():
-        label, whole = labels[log] if whole else b"", line.endswith(b"\n")
+    for time, log, line in merged.timed_lines():
+        label = labels[log] if whole else b""
+        if label and known[log]:
+            if line.startswith(MARKERS) and line.endswith(b"\n"):
+                continue
+            label = f"{datetime.fromtimestamp(time):%H:%M:%S} ".encode() + label
+        whole = line.endswith(b"\n")
         if terminal:  # A colour ends with its line, since the next may be another file's.
             write(label + encoded(terminal.feed(line) + (terminal.finish() if whole else "")))
         else:
@@ -176,7 +203,7 @@ def _label(log: LogFile) -> str:
 
 
 def _nothing_to_print(selection: Selection, pattern: str | None) -> str:
-    subject = f"{selection.kind} {selection.id}"
+    subject = selection.id if selection.kind == "name" else f"{selection.kind} {selection.id}"
     advice = "`raykeeper ls files` with the same REF lists its files, and --file GLOB prints them."
     if pattern is not None:
         return f"No file of {subject} matches {pattern!r}. {advice}"

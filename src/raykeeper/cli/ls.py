@@ -5,13 +5,17 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import re
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import click
 
 from raykeeper.cli.options.common import archive_option, json_option, within_option
+from raykeeper.cli.options.quantities import moment
 from raykeeper.cli.output.reports import (
+    PrintedList,
+    cell_text,
     fail_on_damage,
     note_backlog,
     note_gaps,
@@ -26,11 +30,12 @@ from raykeeper.wording import size_text
 
 if TYPE_CHECKING:
     from raykeeper.history.archive import Archive
-    from raykeeper.history.model import Run
+    from raykeeper.history.runview import RunView
     from raykeeper.history.selection import Selection
 
 _FILTER = re.compile(r"(\w+)\s*(!?=)\s*(.*)", re.DOTALL)
-_SHORT_ID, _SHORT_TEXT = 12, 60
+_SHORT_ID = 12
+_OUTCOMES = ("failed", "interrupted", "unknown", "running", "succeeded")
 
 
 def _when(milliseconds: float | None) -> str:
@@ -41,23 +46,13 @@ def _id(value: str | None) -> str | None:
     return value and value[:_SHORT_ID]
 
 
-def _short(text: str | None) -> str | None:
-    line = (text or "").strip().partition("\n")[0]
-    return f"{line[: _SHORT_TEXT - 3]}..." if len(line) > _SHORT_TEXT else line or None
-
-
-def _job(row: Row) -> Sequence[object]:
-    ids = row["job_id"], row["submission_id"]
-    return *ids, row["status"], _when(row["start_time"]), _when(row["end_time"]), _short(row["entrypoint"])
-
-
 def _actor(row: Row) -> Sequence[object]:
     contexts = [context for context in (row["death_cause"] or {}).values() if isinstance(context, dict)]
     cause = next(
         (one.get("error_message") or one.get("formatted_exception_string") for one in contexts), None
     )
     names = row["class_name"], row["name"] or None
-    return row["actor_id"], *names, row["state"], _id(row["node_id"]), row["pid"] or None, _short(cause)
+    return row["actor_id"], *names, row["state"], _id(row["node_id"]), row["pid"] or None, cell_text(cause)
 
 
 def _task(row: Row) -> Sequence[object]:
@@ -67,7 +62,7 @@ def _task(row: Row) -> Sequence[object]:
 
 def _worker(row: Row) -> Sequence[object]:
     what = _id(row["worker_id"]), row["worker_type"], "ALIVE" if row["is_alive"] else "DEAD"
-    return *what, _id(row["node_id"]), row["pid"], row["exit_type"], _short(row["exit_detail"])
+    return *what, _id(row["node_id"]), row["pid"], row["exit_type"], cell_text(row["exit_detail"])
 
 
 def _group(row: Row) -> Sequence[object]:
@@ -75,7 +70,6 @@ def _group(row: Row) -> Sequence[object]:
 
 
 COLUMNS: dict[str, tuple[str, Callable[[Row], Sequence[object]]]] = {
-    "jobs": ("JOB SUBMISSION STATUS STARTED ENDED ENTRYPOINT", _job),
     "actors": ("ACTOR CLASS NAME STATE NODE PID DEATH", _actor),
     "tasks": ("TASK ATTEMPT NAME STATE STARTED WORKER ERROR", _task),
     "workers": ("WORKER TYPE STATE NODE PID EXIT DETAIL", _worker),
@@ -88,40 +82,6 @@ def _parse_filter(text: str) -> Filter:
     if match is None:
         raise UsageError(f"{text!r} is not a filter. Write KEY=VALUE or KEY!=VALUE, such as state=FAILED.")
     return match[1], match[2], match[3]
-
-
-class PrintedList(NamedTuple):
-    """What `ls` prints: the rows of a table, and the same things as JSON records."""
-
-    header: str
-    rows: Sequence[Sequence[object]]
-    records: Sequence[dict[str, object]]
-    damage: Sequence[str] = ()
-
-
-def _runs(runs: Sequence[Run]) -> PrintedList:
-    rows = [
-        (
-            run.id,
-            run.cluster,
-            "went silent" if run.state == "silent" else run.state,
-            time_text(run.started),
-            time_text(run.last_seen),
-            f"{run.nodes} ({run.silent_nodes} silent)" if run.silent_nodes else run.nodes,
-            _jobs_text(run),
-            size_text(run.size),
-            run.gaps,
-        )
-        for run in runs
-    ]
-    header = "RUN CLUSTER STATE STARTED LAST-SEEN NODES JOBS LOGS GAPS"
-    return PrintedList(header, rows, [dataclasses.asdict(run) for run in runs])
-
-
-def _jobs_text(run: Run) -> str:
-    words = {"FAILED": "failed", "CUT_OFF": "cut off"}
-    bad = [f"{run.outcomes[status]} {word}" for status, word in words.items() if status in run.outcomes]
-    return f"{run.jobs} ({', '.join(bad)})" if bad else str(run.jobs)
 
 
 def _nodes(selection: Selection) -> PrintedList:
@@ -176,7 +136,7 @@ def _gaps(selection: Selection) -> PrintedList:
 
 _PARTS = {"nodes": _nodes, "files": _files, "gaps": _gaps}
 KINDS = ("runs", *_PARTS)
-_ALL_KINDS = (*KINDS, *COLUMNS)
+_ALL_KINDS = (*KINDS, "jobs", *COLUMNS)
 _TABLE_ROWS = 1000
 
 
@@ -201,9 +161,9 @@ def _kind_and_ref(words: Sequence[str]) -> tuple[str, str | None]:
     return kind, refs[0] if refs else None
 
 
-def _runs_named(archive: Archive, ref: str | None, within: str | None) -> list[Run]:
+def _runs_named(archive: Archive, ref: str | None, within: str | None) -> Iterable[RunView]:
     try:
-        return archive.runs(ref, within)
+        return archive.views(ref, within)
     except RefError as error:
         # A cluster may be called `job`, so the word is first tried as a REF.
         near = difflib.get_close_matches((ref or "").lower(), _ALL_KINDS, n=1, cutoff=0.8)
@@ -214,6 +174,20 @@ def _runs_named(archive: Archive, ref: str | None, within: str | None) -> list[R
 
 @click.command("ls", short_help="List runs, nodes, jobs, actors, tasks, workers, files or gaps.")
 @click.argument("words", nargs=-1, metavar="[KIND] [REF]")
+@click.option("--failed", is_flag=True, help="Only the runs or jobs that failed.")
+@click.option(
+    "--outcome",
+    "outcomes",
+    type=click.Choice(_OUTCOMES),
+    multiple=True,
+    help="Only the runs or jobs with this outcome. May be repeated.",
+)
+@click.option(
+    "--since",
+    metavar="TIME",
+    callback=moment,
+    help="Only the runs or jobs that were going since, as 12h or 18:00.",
+)
 @click.option(
     "--filter",
     "filters",
@@ -232,6 +206,9 @@ def _runs_named(archive: Archive, ref: str | None, within: str | None) -> list[R
 @json_option
 def command(
     words: tuple[str, ...],
+    failed: bool,
+    outcomes: tuple[str, ...],
+    since: float | None,
     filters: tuple[str, ...],
     limit: int | None,
     within: str | None,
@@ -242,22 +219,40 @@ def command(
 
     KIND is runs, nodes, jobs, actors, tasks, workers, placement-groups, files or gaps.
 
+    With --failed, --outcome or --since, jobs come from all runs, or from all of a cluster's.
     A run or node is live, has ended, or went silent: its collector stopped without saying goodbye.
 
     \b
     Examples:
       raykeeper ls
+      raykeeper ls --failed --since 12h
+      raykeeper ls jobs --failed
       raykeeper ls nodes my-cluster
       raykeeper ls tasks --filter state=FAILED
     """
+    from raykeeper.cli.output import briefs
     from raykeeper.history.archive import open_archive
+    from raykeeper.history.refs import runs_named
 
     kind, ref = _kind_and_ref(words)
+    wanted = briefs.BriefFilter({*outcomes, *(["failed"] if failed else [])}, since, limit)
+    is_narrowed = bool(wanted.outcomes) or since is not None
     if filters and kind in KINDS:
-        raise UsageError(f"--filter does not apply to {kind}. It is for {', '.join(COLUMNS)}.")
+        raise UsageError(f"--filter does not apply to {kind}. It is for jobs, {', '.join(COLUMNS)}.")
+    if is_narrowed and kind not in ("runs", "jobs"):
+        raise UsageError(f"--failed, --outcome and --since are for runs and jobs. For {kind}, try --filter.")
     opened = open_archive(archive)
     if kind == "runs":
-        listing = _runs(_runs_named(opened, ref, within)[:limit])
+        listing = briefs.runs(_runs_named(opened, ref, within), wanted)
+    elif (
+        kind == "jobs" and is_narrowed and not filters and (ref is None or runs_named(ref, opened.listing()))
+    ):
+        listing = briefs.jobs_of_runs(opened.views(ref, within), wanted)
+    elif kind == "jobs":
+        wanted = wanted._replace(limit=limit or (None if as_json else _TABLE_ROWS))
+        listing = briefs.jobs_of(
+            opened.find(ref or "last", within), list(map(_parse_filter, filters)), wanted
+        )
     elif kind in _PARTS:
         listing = _PARTS[kind](opened.find(ref or "last", within))
         listing = listing._replace(rows=listing.rows[:limit], records=listing.records[:limit])
@@ -268,10 +263,15 @@ def command(
         print_json(listing.records)
     elif listing.rows:
         print_table(listing.header.split(), listing.rows)
+    elif is_narrowed:
+        say(f"No {kind} match.")
     elif kind == "runs":
         say(f"No runs in {opened.location}.")
     elif ref or within:
         say(f"No {kind}.")
     else:
         say(f"No {kind} in the newest run. `raykeeper ls` lists the runs: add one to look there.")
+    if listing.footer and not as_json:
+        sys.stdout.flush()
+        say(listing.footer)
     fail_on_damage(listing.damage)

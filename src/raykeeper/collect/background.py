@@ -29,6 +29,7 @@ class BackgroundCollector:
         collector = self._collector = Collector(store, settings, say, self._echo)
         self.describe, self.follow, self.last_look = collector.describe, collector.follow, collector.last_look
         self.give_up, self.hold, self.last_stacks = collector.give_up, collector.hold, collector.last_stacks
+        self.record_command = collector.record_command
         self.describe(**facts)
         self._stop = threading.Event()
         self._outcome: CollectorOutcome | None = None

@@ -23,6 +23,7 @@ from raykeeper.host.files import raise_open_file_limit
 from raykeeper.raycompat.logs.layout import LOGS
 
 if TYPE_CHECKING:
+    from raykeeper.collect.launches import StartedProgram
     from raykeeper.collect.stdout.feed import LogFeed
 
 _IDLE_TICK = 0.2
@@ -76,6 +77,10 @@ class Collector:
         """Keep a session open until recording stops, with or without a Ray in it."""
         self._pool.held = session_dir
         self.follow(session_dir)
+
+    def record_command(self, session_dir: Path, program: StartedProgram) -> None:
+        self._pool.command = session_dir, program
+        self._store_calls.finished.set()
 
     def last_look(self, seconds: float) -> None:
         """Note Ray's state once more, waiting at most so long. Call it just before Ray is stopped."""

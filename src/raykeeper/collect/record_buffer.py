@@ -10,8 +10,16 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from raykeeper import json_codec
-from raykeeper.archive.records import FINGERPRINT_WINDOW, MAX_FRAME, GapRecord, StreamRecord, fingerprint_of
+from raykeeper.archive.records import (
+    FINGERPRINT_WINDOW,
+    MAX_FRAME,
+    GapRecord,
+    StreamRecord,
+    escape_path,
+    fingerprint_of,
+)
 from raykeeper.archive.segment import SegmentBuilder
+from raykeeper.records.names import ARTIFACT_CHANNEL
 
 MOST_WAITING = 8 << 20
 _OVERFLOW = "Records of {} came faster than the archive took them, and some were dropped."
@@ -94,6 +102,14 @@ class RecordBuffer:
             return
         with self._lock:
             self._latest[channel, name] = line
+
+    def keep_file(self, name: str, data: bytes) -> bool:
+        """The latest version of a file from outside the logs. False if too much is waiting for the store."""
+        with self._lock:
+            if fits := self.waiting + len(data) <= MOST_WAITING:
+                self._latest[ARTIFACT_CHANNEL, escape_path(name)] = data
+                self.waiting += len(data)
+        return fits
 
     def declare(self, reason: str, detail: str) -> None:
         """Record a gap, once."""

@@ -14,13 +14,16 @@ from raykeeper.archive.stores.protocol import Store
 from raykeeper.collect.discovery import DirectorySignature
 from raykeeper.collect.logs.recorder import DirectoryRecorder
 from raykeeper.collect.settings import CollectorSettings
+from raykeeper.collect.trials import TrialWatch
 from raykeeper.collect.witness import ExitWitness
 from raykeeper.host.files import has_writer
 from raykeeper.host.filesystems import is_networked
+from raykeeper.host.processes import Process
 from raykeeper.raycompat.logs.layout import DASHBOARD_LOG, GCS_LOG
 from raykeeper.raycompat.process.running import RunningDaemon, may_still_run, versions_of
 
 if TYPE_CHECKING:
+    from raykeeper.collect.launches import LaunchRecorder
     from raykeeper.collect.pods.pod_watch import PodWatch
     from raykeeper.collect.stacks.flight_dumps import DumpWatch
     from raykeeper.collect.stacks.sampler import StackSampler
@@ -56,6 +59,8 @@ class FollowedSession:
     sampler: StackSampler | None = None
     _last_look: tuple[list[threading.Event], float] | None = None  # Its ends, and how long to wait for them.
     _dumps: DumpWatch | None = None
+    _launches: LaunchRecorder | None = None
+    _trials: TrialWatch | None = None
     _pods: PodWatch | None = None
     _witness: ExitWitness | None = None
     _files_seen: int = 0
@@ -73,8 +78,19 @@ class FollowedSession:
         if not self.was_running:
             self.facts |= versions_of(daemons[0])
         self.was_running = True
-        self._witness = self._witness or ExitWitness(self.log_dir, self.recorder.notes)
+        if self._witness is None:
+            digest, notes = self.recorder.planner.export_recorder.digest, self.recorder.notes
+            self._witness = ExitWitness(self.log_dir, notes, self._meet_driver, digest.see_exit)
         self._witness.meet(daemons)
+
+    def launches(self) -> LaunchRecorder:
+        from raykeeper.collect.launches import LaunchRecorder  # Most nodes never have a driver.
+
+        self._launches = self._launches or LaunchRecorder(self.recorder.notes)
+        return self._launches
+
+    def _meet_driver(self, process: Process) -> None:
+        self.launches().meet_driver(process)
 
     def take_over(self, earlier: FollowedSession) -> None:
         """Keep what was known of this session before the collector restarted, and own up to what was lost."""
@@ -130,6 +146,8 @@ class FollowedSession:
                 self.poller = DashboardPoller(
                     planner.tree, self.recorder.notes, planner.export_recorder, environ, say, self._learn
                 )
+        self._trials = self._trials or TrialWatch(self.log_dir.parent, self.recorder.notes)
+        self._trials.step()
         if self._pods and GCS_LOG in files:
             self._pods.watch_cluster()
         if self._witness:
@@ -161,6 +179,8 @@ class FollowedSession:
         if self._witness:
             with contextlib.suppress(OSError):
                 self._witness.step(now, is_last=True)
+        if self._trials:
+            self._trials.step(is_last=True)
         is_blind = reason == STOPPED and not self.was_running and not self.recorder.ending
         if is_blind and may_still_run(self.log_dir, now):
             self.recorder.notes.declare("stopped", _STOPPED_BLIND)
@@ -171,7 +191,8 @@ class FollowedSession:
         self.facts = {**self.facts, **facts}  # On the poller's thread, while the collector's may be reading.
 
     def stop_watching(self) -> None:
-        for watcher in (self.poller, self.sampler, self._dumps, self._witness, self._pods):
+        for watcher in (self.poller, self.sampler, self._dumps, self._witness, self._pods, self._launches):
             if watcher:
                 watcher.close()
         self.poller = self.sampler = self._dumps = self._witness = self._pods = None
+        self._launches = self._trials = None

@@ -34,6 +34,7 @@ from raykeeper.raycompat.logs.stderr_logging import NO_LOG_FILES
 from raykeeper.version import VERSION
 
 if TYPE_CHECKING:
+    from raykeeper.collect.launches import StartedProgram
     from raykeeper.collect.stdout.feed import LogFeed
 
 _DIRECTORY_FLUSH, _BUCKET_FLUSH = 0.5, 4.0
@@ -65,6 +66,7 @@ class SessionPool:
         self.gaps: dict[str, int] = {}  # By run.
         self.pruned: set[str] = set()
         self.held: Path | None = None
+        self.command: tuple[Path, StartedProgram] | None = None  # With its session, until it is recorded.
         self.described: dict[str, str] = {}
         self.discovered_at = self.renamed_at = 0.0
         self.interval = settings.flush_interval or (_BUCKET_FLUSH if store.is_remote else _DIRECTORY_FLUSH)
@@ -154,6 +156,7 @@ class SessionPool:
             # A session that ended before we came is not this pod's or this Slurm job's.
             host = {"host": self.host} if followed.is_old else self._host
             recorder.facts = {**host, **followed.facts, **self.described}
+            self._record_command(followed)
             followed.watch(now, self._settings.environ, self._say)
             followed.sample_stacks(self._store, self._settings)
             held = sum(other.recorder.held for other in self.followed.values())
@@ -192,6 +195,7 @@ class SessionPool:
         self.runs[log_dir.parent] = None
         if earlier := self._interrupted.pop(log_dir.parent, None):
             followed.take_over(earlier)
+        self._record_command(followed)
         if self._feed:
             self._feed.follow(recorder, self.host)
         if self._has_ended(found, now):
@@ -200,6 +204,11 @@ class SessionPool:
         else:
             followed.find_pod(self._settings.environ, self._settings.service_account, self._say)
         followed.watch(now, self._settings.environ, self._say)
+
+    def _record_command(self, followed: FollowedSession) -> None:
+        if (command := self.command) and command[0] == followed.log_dir.parent:
+            self.command = None
+            followed.launches().meet(command[1])
 
     def _has_ended(self, found: DirectoryIdentity, now: float) -> bool:
         followed = self.followed[found]

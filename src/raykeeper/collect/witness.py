@@ -7,7 +7,7 @@ import os
 import select
 import signal
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -95,9 +95,16 @@ class ExitWitness:
     It only looks. Make one once the session's daemons are visible, and call `step` often.
     """
 
-    def __init__(self, log_dir: Path, notes: RecordBuffer) -> None:
+    def __init__(
+        self,
+        log_dir: Path,
+        notes: RecordBuffer,
+        on_driver: Callable[[Process], None] = lambda _: None,
+        on_drivers_exit: Callable[[ProcessExit], None] = lambda _: None,
+    ) -> None:
         self._log_dir = log_dir
         self._notes = notes
+        self._on_driver, self._on_drivers_exit = on_driver, on_drivers_exit
         self._watched: dict[int, _Watched] = {}
         self._pidfds = select.poll()
         self._pids: set[str] = set()
@@ -210,6 +217,8 @@ class ExitWitness:
         self._name(watched)
         if pidfd is not None:
             self._pidfds.register(pidfd, select.POLLIN)
+        if part == DRIVER:
+            self._on_driver(process)
 
     def _place(self, watched: _Watched) -> None:
         """A process can be moved to another cgroup at any time. Ray does that to isolate its workers."""
@@ -269,7 +278,8 @@ class ExitWitness:
 
     def _report(self, watched: _Watched, time: float, status: int | None, now: float) -> None:
         pid = watched.process.pid
-        record = ProcessExit(time, pid, watched.part, status)
+        began = processes.start_time(watched.process) if watched.part == DRIVER else None
+        record = ProcessExit(time, pid, watched.part, status, began=began)
         if status != 0:
             if status in (None, -signal.SIGKILL):
                 self._kernel_kills |= self._kernel.new_kills()
@@ -284,6 +294,8 @@ class ExitWitness:
                 host=self._sample(now, group),
             )
         self._notes.append(CHANNEL, EXITS, record)
+        if watched.part == DRIVER:
+            self._on_drivers_exit(record)
         self._reported.append(watched.process)
         self._forget(watched)
         if status != 0 or watched.part != WORKER:

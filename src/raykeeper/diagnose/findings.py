@@ -20,6 +20,7 @@ _MOST_CASUALTIES = 6
 # A submission is marked as ended a little after its driver has left.
 _MARKED_WITHIN = 2.0
 _ENDINGS = {
+    "running": "Still running",
     "succeeded": "Succeeded",
     "stopped": "Stopped on request",
     "cut off": "Still going when the cluster ended",
@@ -248,6 +249,7 @@ def _finding(group: Sequence[_Tree], outcome: Outcome) -> Finding:
         nodes=tuple(
             dict.fromkeys(node for one in roots for node in (one.finding.node, *one.finding.nodes) if node)
         ),
+        ended=tuple(filter(None, (job.submission or job.id for tree in group for job, _ in tree.ended))),
         pid=next((one.pid for one in (lead.root.finding, *everything) if one.pid), None),
     )
     if outcome == "recovered" and lead.root.kind != "node":

@@ -52,10 +52,15 @@ class Finding:
     more: str | None = None  # The command that shows more.
     error: str | None = None  # The innermost exception, as "Type: message".
     where: str | None = None  # The user's own frame nearest to it, as FILE:LINE.
+    library: str | None = None  # In which it was raised, if not in the user's code.
     stuck_since: float | None = None  # Of a hang, unless it may be computing.
     seen_at: float | None = None  # When the stacks that show a hang were taken.
     driver_pid: int | None = None  # Of the job that hangs.
     cycle: tuple[str, ...] = ()  # Who waits for whom. The last waits for the first.
+    ended: tuple[str, ...] = ()  # The jobs that it ended, each by its submission's id or else its own.
+    names: tuple[str, ...] = ()  # What people call its first worker, as "rank 1".
+    last_good: str | None = None  # The run or job that `changed` compares it with, as a REF.
+    changed: tuple[str, ...] = ()  # What differs from that, of all that could bear on it.
 
 
 @dataclass(frozen=True)

@@ -49,10 +49,19 @@ def _in_full(found: Finding, width: int, options: str) -> list[str]:
     for number, quote in enumerate(found.evidence[:_MOST_QUOTES]):
         lines += [f"  {'' if number else 'Evidence':<{_LABEL}}{where(quote)}", *field("", f"| {quote.text}")]
     lines += field("It took", ", ".join(found.casualties))
+    lines += field("Changed", changes_text(found))
     lines += field("Ruled out", "; ".join(found.ruled_out))
     lines += field("To be sure", found.to_settle)
     lines += field("Fix", found.fix)
     return lines + ([f"  {'More':<{_LABEL}}{found.more}{options}"] if found.more else [])
+
+
+def changes_text(found: Finding) -> str | None:
+    if not found.changed:
+        return None
+    return (
+        f"Since {found.last_good}, which succeeded: {'; '.join(found.changed)}. `raykeeper diff` shows all."
+    )
 
 
 def where(quote: Quote) -> str:

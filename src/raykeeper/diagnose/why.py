@@ -7,6 +7,7 @@ import math
 import re
 from dataclasses import replace
 
+from raykeeper.diagnose.changes import with_changes
 from raykeeper.diagnose.ends.node_deaths import ORDINARY_ENDS
 from raykeeper.diagnose.evidence.run import RunEvidenceReader
 from raykeeper.diagnose.failure_graph import NOTICE
@@ -16,7 +17,7 @@ from raykeeper.diagnose.hangs.verdict import with_hangs
 from raykeeper.diagnose.model import CERTAINTIES, Verdict
 from raykeeper.diagnose.text.matcher import findings_in
 from raykeeper.diagnose.text.passage import Passage, decode
-from raykeeper.errors import RefError
+from raykeeper.errors import RaykeeperError, RefError
 from raykeeper.history.archive import Archive
 from raykeeper.history.model import Gap
 from raykeeper.history.overview import DirectorySummary
@@ -30,9 +31,12 @@ _MOST_EARLIER_RUNS = 4
 
 def why(selection: Selection) -> Verdict:
     """Why a run failed, or what befell one node, pod, job, worker, task or actor in it."""
-    verdict = _in_its_run(selection)
+    verdict = own_verdict(selection)
+    if selection.kind in ("run", "job", "submission"):
+        with contextlib.suppress(RaykeeperError):  # Trouble with another run must not cost this verdict.
+            verdict = replace(verdict, findings=tuple(with_changes(selection.view, verdict.findings)))
     findings, gaps = list(verdict.findings), list(verdict.gaps)
-    for earlier in map(_in_its_run, selection.earlier[:_MOST_EARLIER_RUNS]):
+    for earlier in map(own_verdict, selection.earlier[:_MOST_EARLIER_RUNS]):
         # Each run's collector may have been told of the same end of the container.
         findings += [found for found in earlier.findings if found not in findings]
         gaps += [gap for gap in earlier.gaps if gap not in gaps]
@@ -43,7 +47,8 @@ def why(selection: Selection) -> Verdict:
     return replace(verdict, findings=tuple(findings), gaps=tuple(gaps))
 
 
-def _in_its_run(selection: Selection) -> Verdict:
+def own_verdict(selection: Selection) -> Verdict:
+    """From its own run alone."""
     is_machine = selection.kind in ("node", "pod")
     own = {directory.place.sites for directory in selection.directories()} if is_machine else set()
 
@@ -68,7 +73,9 @@ def _verdict(selection: Selection, gatherer: RunEvidenceReader) -> Verdict:
     findings = with_flight_recorder(findings, gatherer.flight_traces(jobs), question.wanted)
     is_of_jobs = selection.kind == "run" or question.job
     ending = ending_of(evidence, question, findings) if is_of_jobs else None
-    return Verdict(tuple(findings), tuple(gatherer.gaps), selection.view.key.run, ending)
+    return Verdict(
+        tuple(map(gatherer.with_names, findings)), tuple(gatherer.gaps), selection.view.key.run, ending
+    )
 
 
 def why_text(text: str | bytes, source: str = "text", archive: Archive | None = None) -> Verdict:
@@ -136,7 +143,7 @@ def _question(selection: Selection) -> VerdictScope:
     # An actor's row has no time, but those of its workers have.
     timed = (
         [row for id in workers if id for row in selection.view.state().get("workers", id)]
-        if selection.kind == "actor"
+        if selection.kind in ("actor", "name")
         else rows
     )
     gone = max((row.get("end_time_ms") or math.inf for row in timed), default=math.inf) / 1000

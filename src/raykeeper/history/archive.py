@@ -36,17 +36,24 @@ class Archive:
 
     def runs(self, ref: str | None = None, within: str | None = None) -> list[Run]:
         """Newest first: every run, those of a cluster, or the one that holds a REF."""
-        listing = self.listing(within)
-        if ref is not None:
-            named = runs_named(ref, listing)
-            if not named:
-                return [self.find(ref, within).run]
-            listing = {key: listing[key] for key in named}
         runs = []
-        for view in each_view(self.store, listing):
+        for view in self.views(ref, within):
             with contextlib.suppress(PrunedError):
                 runs.append(view.describe())
         return sorted(runs, key=lambda run: (run.started, run.cluster, run.id), reverse=True)
+
+    def views(self, ref: str | None = None, within: str | None = None) -> Iterable[RunView]:
+        """Those of `runs`, in no order."""
+        listing = self.listing(within)
+        if ref is None:
+            return each_view(self.store, listing)
+        named = {key: listing[key] for key in runs_named(ref, listing)}
+        return each_view(self.store, named) if named else [self.find(ref, within).view]
+
+    def find_quoted(self, text: str, within: str | None = None) -> Selection:
+        """`find`, for a REF or for `REF --in RUN` in one piece, as candidates are printed."""
+        ref, _, own = (part.strip() for part in text.partition(" --in "))
+        return self.find(ref.strip("'") if own else ref, own or within)
 
     def jobs(self, cluster: str | None = None) -> list[Row]:
         """The jobs of all runs in brief, newest first: Ray's rows, with `run` and `cluster` added."""

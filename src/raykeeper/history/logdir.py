@@ -26,6 +26,7 @@ from raykeeper.history.overview import (
 )
 from raykeeper.raycompat.logs.labels import link_drivers, nodes_in
 from raykeeper.raycompat.logs.layout import parse_log_name
+from raykeeper.records.names import ARTIFACT_CHANNEL
 
 FEW_PLACES = 16
 _LONGEST_PID = 10
@@ -139,7 +140,7 @@ class LogDirectory:
         found = {
             unescape_path(name): generations
             for (channel, name), generations in self.reader.generations.items()
-            if channel == FILE_CHANNEL
+            if channel in (FILE_CHANNEL, ARTIFACT_CHANNEL)
         }
         labels = {name: _labels(generations) for name, generations in found.items()}
         _share_among_workers(labels)

@@ -182,11 +182,15 @@ class MergedLogs:
 
     def lines(self) -> Generator[tuple[LogFile, bytes], None, None]:
         """Each line ends with a newline. A very long one comes in fragments, with nothing between them."""
+        with contextlib.closing(self.timed_lines()) as lines:
+            for _, log, line in lines:
+                yield log, line
+
+    def timed_lines(self) -> Generator[tuple[float, LogFile, bytes], None, None]:
         with LogSpool() as spool:
             timed = [self._timed(LineSource(part, spool, self.damage)) for part in self._parts]
             # Ties go to the earlier log, so lines that are given one time stay together.
-            for _, log, line in heapq.merge(*timed, key=itemgetter(0)):
-                yield log, line
+            yield from heapq.merge(*timed, key=itemgetter(0))
 
     def _timed(self, source: LineSource) -> Iterator[tuple[float, LogFile, bytes]]:
         log = source.part.log

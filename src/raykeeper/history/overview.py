@@ -12,10 +12,12 @@ from itertools import pairwise
 from raykeeper.archive.catalog import BEATS_TO_SILENCE, ReceivedSummary
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.records import IMPORTED, STOPPED, SiteSummary
+from raykeeper.history.jobs import JobRecords, SettledJob, settle_jobs
 from raykeeper.history.model import Node, Run, State
-from raykeeper.history.outcomes import RUN_ENDED, Cutoff, cutoff_of, node_deaths_by_job, settle_jobs
+from raykeeper.history.outcomes import RUN_ENDED, Cutoff, cutoff_of
 from raykeeper.raycompat.logs import departures
-from raykeeper.raycompat.state.schemas import Row, well_typed
+from raykeeper.raycompat.state.schemas import Row, is_number, well_typed
+from raykeeper.records import witness
 
 CUT_OFF = "CUT_OFF"
 
@@ -212,7 +214,7 @@ def _facts_of(place: DirectorySummary, node: Mapping[str, str]) -> dict[str, str
     return {**place.facts, **{k: v for k, v in node.items() if k in ("ray_version", "host", "ip")}}
 
 
-def summarised_jobs(places: Sequence[DirectorySummary], now: float) -> list[Row]:
+def summarised_jobs(places: Sequence[DirectorySummary], now: float) -> list[SettledJob]:
     heard = sorted((one for place in places for one in place.heard), key=lambda one: one.at)
     accounts = [well_typed(row) for one in heard for row in one.summary.tables.get("jobs", ())]
     if not accounts:
@@ -220,11 +222,42 @@ def summarised_jobs(places: Sequence[DirectorySummary], now: float) -> list[Row]
     if any(row.get("entrypoint") is not None for row in accounts):
         # Ray's records name the user's jobs. A driver that only a worker's log tells of may be Ray's own.
         accounts = [row for row in accounts if row.get("type") != "DRIVER" or row.get("status")]
-    deaths = node_deaths_by_job(
-        _summarised(places, departures.DRIVERS_TABLE), _summarised(places, departures.DEAD_NODES_TABLE)
+    return settle_jobs(
+        JobRecords(
+            accounts,
+            _summarised(places, departures.DRIVERS_TABLE),
+            summarised_departures(places),
+            _summarised(places, departures.DEAD_NODES_TABLE),
+            {node["id"]: _summarised_exits(place) for place in places for node in place.node_records},
+            hosts_of(places),
+            run_facts(places),
+            run_ending(places, now),
+        )
     )
-    left = summarised_departures(places)
-    return settle_jobs(accounts, left, deaths, run_ending(places, now), run_facts(places))
+
+
+def hosts_of(places: Sequence[DirectorySummary]) -> dict[str, str | None]:
+    """By node."""
+    return {
+        node["id"]: node.get("host") or place.facts.get("host")
+        for place in places
+        for node in place.node_records
+    }
+
+
+def _summarised_exits(place: DirectorySummary) -> list[witness.ProcessExit]:
+    return [
+        witness.ProcessExit(
+            row["time"],
+            row["pid"],
+            witness.DRIVER,
+            row["status"],
+            began=row["began"] if is_number(row.get("began")) else None,
+        )
+        for one in place.heard
+        for row in one.summary.tables.get(witness.EXITS, ())
+        if is_number(row.get("time")) and all(type(row.get(key)) is int for key in ("pid", "status"))
+    ]
 
 
 def summarised_departures(places: Sequence[DirectorySummary]) -> list[Row]:
@@ -236,7 +269,7 @@ def _summarised(places: Sequence[DirectorySummary], name: str) -> list[Row]:
     return [well_typed(row) for table in tables for row in table.get(name, ())]
 
 
-def outcome_of(job: Row) -> str:
+def status_of(job: Row) -> str:
     """Ray's status, or CUT_OFF for a job that merely ended with its run."""
     return CUT_OFF if job.get("error_type") == RUN_ENDED else job.get("status") or "UNKNOWN"
 
@@ -275,5 +308,5 @@ def describe_run(
         gaps=sum(one.gaps for one in counts),
         facts=run_facts(places),
         jobs=len(jobs),
-        outcomes=dict(Counter(map(outcome_of, jobs))),
+        outcomes=dict(Counter(map(status_of, jobs))),
     )

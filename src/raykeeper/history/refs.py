@@ -16,6 +16,7 @@ from raykeeper.history.overview import DirectorySummary
 from raykeeper.history.record_streams import pod_records
 from raykeeper.history.runview import RunView, newest_first
 from raykeeper.history.selection import Kind, Selection
+from raykeeper.raycompat.logs.layout import parse_log_name
 
 LAST = "last"
 SHORTEST_PREFIX = 4
@@ -29,11 +30,20 @@ _HEAD_THAT_NEVER_RAN = (
 _MOST_SHOWN = 12
 _MOST_RUNS_OPENED = 25
 _MOST_UNSEALED_RUNS = 5
+_RUNS_SEARCHED_FOR_NAMES = 20
 
 
 class _Hit(NamedTuple):
     selection: Selection
     exact: bool
+
+
+class AmbiguousRefError(RefError):
+    """A REF matches several things, which are `found`."""
+
+    def __init__(self, message: str, found: Sequence[Selection]) -> None:
+        super().__init__(message, tuple(map(as_arguments, found)))
+        self.found = found
 
 
 def runs_named(ref: str, keys: Iterable[RunKey]) -> list[RunKey]:
@@ -52,7 +62,8 @@ def resolve(ref: str, batches: Iterable[Sequence[RunView]], location: str) -> Se
         raise RefError(
             f"Nothing in {location} matches {ref!r}. A REF is `last`, a cluster or run, a node, worker, job, "
             f"submission, actor, task or lease id, at least {SHORTEST_PREFIX} of its first characters, "
-            "a pod's name, or IP:PID. "
+            f"a pod's name, or IP:PID. In the newest {_RUNS_SEARCHED_FOR_NAMES} runs it may also be rank:N, "
+            "or the name of a trial, deployment, replica, actor or task. "
             "`raykeeper ls` lists the runs, and --in RUN searches one of them in full."
             + (_HEAD_THAT_NEVER_RAN if "-head" in ref else "")
         )
@@ -77,12 +88,14 @@ def _search(ref: str, batches: Iterable[Sequence[RunView]]) -> list[_Hit]:
     by_machine: list[_Hit] = []
     by_name: list[_Hit] = []
     reserve: list[RunView] = []
+    recent: list[RunView] = []
     for views in batches:
         by_id += [*_ids(ref, views), *_run_prefixes(ref, views)]
         if not any(hit.exact for hit in by_id):
             by_machine += [*_processes(ref, views), *_machines(ref, views)]
             by_name += _names_from_imports(ref, views)
             reserve = _worth_opening(ref, newest_first([*reserve, *views]))
+            recent = newest_first([*recent, *views])[:_RUNS_SEARCHED_FOR_NAMES]
         elif _is_unique(ref):
             break
     return (
@@ -92,7 +105,16 @@ def _search(ref: str, batches: Iterable[Sequence[RunView]]) -> list[_Hit]:
         or _state_ids(ref, reserve)
         or _ids_not_yet_summarised(ref, reserve)
         or _pods_without_logs(ref.removeprefix("pod/"), reserve)
+        or _peoples_names(ref, recent)
     )
+
+
+def _peoples_names(ref: str, views: Sequence[RunView]) -> list[_Hit]:
+    """Every run of a program has the same, so the newest is meant."""
+    if len(ref) > 2 * ID_PREFIX and _HEX.fullmatch(ref):
+        return []
+    view = next((view for view in views if view.names().workers_called(ref)), None)
+    return [_Hit(Selection("name", ref, view), True)] if view else []
 
 
 def _is_unique(ref: str) -> bool:
@@ -121,14 +143,14 @@ def only(ref: str, candidates: Sequence[Selection]) -> Selection:
     distinct = list({(one.view.key, one.kind, one.id): one for one in candidates}.values())
     if len(distinct) == 1:
         return distinct[0]
-    lines = [f"  {one.kind:<10} {_as_arguments(one)}" for one in distinct[:_MOST_SHOWN]]
+    lines = [f"  {one.kind:<10} {as_arguments(one)}" for one in distinct[:_MOST_SHOWN]]
     if len(distinct) > _MOST_SHOWN:
         lines.append(f"  and {len(distinct) - _MOST_SHOWN} more")
     message = "\n".join([f"{ref!r} matches {len(distinct)} things. Name one of them:", *lines])
-    raise RefError(message, tuple(map(_as_arguments, distinct)))
+    raise AmbiguousRefError(message, distinct)
 
 
-def _as_arguments(selection: Selection) -> str:
+def as_arguments(selection: Selection) -> str:
     run = "/".join(selection.view.key)
     return run if selection.kind == "run" else f"{shlex.quote(selection.id)} --in {run}"
 
@@ -233,6 +255,8 @@ def _processes(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
             for log in view.open([place])[0].logs if nodes else ():
                 if log.labels.get("pid") == pid and (log.node is None or log.node in nodes):
                     kind: Kind = "worker" if "worker" in log.labels else "node"
+                    if parse_log_name(log.name).kind == "core-driver":
+                        kind = "job"
                     if kind in log.labels:
                         yield _Hit(Selection(kind, log.labels[kind], view, place.sites), True)
 

@@ -14,8 +14,10 @@ from typing import NamedTuple
 from raykeeper.archive.catalog import RunCatalog, list_runs
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.stores.protocol import Store, StoreEntry, fetch_each
+from raykeeper.history.jobs import SettledJob
 from raykeeper.history.logdir import FEW_PLACES, RunDirectories, is_muted_by_a_full_disk
 from raykeeper.history.model import Run
+from raykeeper.history.names import RunNames
 from raykeeper.history.outcomes import RUN_ENDED
 from raykeeper.history.overview import (
     describe_run,
@@ -24,6 +26,7 @@ from raykeeper.history.overview import (
 from raykeeper.history.state.run_state import RunState
 from raykeeper.raycompat.logs import departures
 from raykeeper.raycompat.state.schemas import Row
+from raykeeper.records import witness
 
 Listing = Mapping[RunKey, Sequence[StoreEntry]]
 
@@ -43,8 +46,14 @@ class RunView(RunDirectories):
     ) -> None:
         super().__init__(store, key, listed, catalog)
         self._states: dict[tuple[str, str] | None, RunState] = {}
+        self._names: tuple[int, RunNames] | None = None
 
-    def describe(self) -> Run:
+    @property
+    def store(self) -> Store:
+        return self._store
+
+    def describe(self, jobs: Sequence[SettledJob] | None = None) -> Run:
+        """Give its `jobs` if you have them."""
         now = time.time()
         uncounted = [
             place
@@ -53,7 +62,8 @@ class RunView(RunDirectories):
         ]
         opened = self.open(uncounted)
         counted = {one.place.sites: one.counts() for one in opened}
-        return describe_run(self.key, self.places, self.jobs(), now, counted)
+        rows = self.jobs() if jobs is None else [job.row for job in jobs]
+        return describe_run(self.key, self.places, rows, now, counted)
 
     def successor(self) -> RunView | None:
         """The cluster's next run. Sessions are named by their start."""
@@ -73,18 +83,29 @@ class RunView(RunDirectories):
             self._states[kind, start] = RunState(self, lambda place: place.may_hold(kind, start))
         return self._states[kind, start]
 
+    def names(self) -> RunNames:
+        """It opens every directory."""
+        if self._names is None or self._names[0] != self.revision:
+            self._names = self.revision, RunNames(self.open(self.places), self.state())
+        return self._names[1]
+
     def jobs(self) -> list[Row]:
+        return [job.row for job in self.settled_jobs()]
+
+    def settled_jobs(self) -> list[SettledJob]:
         """In brief from the summaries where they are enough, and otherwise from the state.
 
-        One that had to be rebuilt lists no jobs. One with no table of departures may lack a job's end.
+        One that had to be rebuilt lists no jobs. An old one may lack when and how a driver ended.
         """
         tables = [place.newest.tables for place in self.places]
         if all("jobs" in one for one in tables):
             jobs = summarised_jobs(self.places, time.time())
-            is_any_cut_off = any(job["error_type"] == RUN_ENDED for job in jobs)
-            if not is_any_cut_off or all(departures.TABLE in one for one in tables):
+            is_any_cut_off = any(job.row["error_type"] == RUN_ENDED for job in jobs)
+            has_drivers = any(not job.row["submission_id"] for job in jobs)
+            needed = {departures.TABLE: is_any_cut_off, witness.EXITS: is_any_cut_off or has_drivers}
+            if all(name in one for one in tables for name, is_needed in needed.items() if is_needed):
                 return jobs
-        return self.state().rows("jobs").rows
+        return self.state().settled_jobs()
 
 
 class RunBatch(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -11,16 +12,25 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from raykeeper.archive.catalog import ID_PREFIX
+from raykeeper.errors import RefError
 from raykeeper.history.logdir import FEW_PLACES, LogDirectory
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.model import Gap, Node, Run, State
+from raykeeper.history.names import WorkerNames
 from raykeeper.history.overview import DirectorySummary
 from raykeeper.history.runview import RunView
 from raykeeper.history.state.run_state import Page, TaskLog
-from raykeeper.raycompat.logs.layout import RAY_START_LOG, logical_name, parse_log_name
-from raykeeper.raycompat.state.schemas import Filter, Row, schema_of
+from raykeeper.raycompat import tune
+from raykeeper.raycompat.logs.layout import (
+    COMMAND_ERR,
+    COMMAND_OUT,
+    RAY_START_LOG,
+    logical_name,
+    parse_log_name,
+)
+from raykeeper.raycompat.state.schemas import Filter, Row, has_ended, schema_of
 
-Kind = Literal["run", "node", "worker", "job", "submission", "task", "actor", "pod"]
+Kind = Literal["run", "node", "worker", "job", "submission", "task", "actor", "pod", "name"]
 
 # The kinds of log that `logs` prints. The first group that has any is taken.
 _OUTPUT: dict[Kind, tuple[tuple[str, ...], ...]] = {
@@ -32,12 +42,18 @@ _OUTPUT: dict[Kind, tuple[tuple[str, ...], ...]] = {
     "submission": (("driver-output",), ("supervisor",)),
     "task": (("worker-output",), ("core-worker",)),
     "actor": (("worker-output",), ("core-worker",)),
+    "name": (("worker-output",), ("core-worker",)),
 }
+_NO_RANKS = "Ranks are known for Ray Train, and for workers that were seen in a process group of PyTorch's."
+LAST_LINES_LAG = 6.0  # A job's end can reach the archive before its last lines do.
 
 
 @dataclass(frozen=True)
 class Selection:
-    """A run, or one node, worker, job, submission, task, actor or pod in it, as it was when found."""
+    """A run, or one node, worker, job, submission, task, actor or pod in it, as it was when found.
+
+    A `name` stands for all the workers that people call so, such as those that have been rank 1.
+    """
 
     kind: Kind
     id: str
@@ -46,6 +62,7 @@ class Selection:
     also_in: frozenset[str] = field(default=frozenset(), repr=False)
     # The same pod in earlier runs, newest first. A head begins a new run each time that it restarts.
     earlier: tuple[Selection, ...] = field(default=(), repr=False)
+    part_of: Selection | None = field(default=None, repr=False)  # Of a name: what it is narrowed to.
 
     @property
     def run(self) -> Run:
@@ -53,6 +70,8 @@ class Selection:
 
     @property
     def state(self) -> State:
+        if self.kind in ("job", "submission") and self.run.state == "live" and self._has_said_all():
+            return "ended"
         if self.kind in ("run", "job") or not self._places():
             return self.run.state
         states = {place.state(time.time()) for place in self._places()}
@@ -62,8 +81,40 @@ class Selection:
         """What Ray knew of it: a task's attempts, the last one first, or one row. A run has none."""
         if self.kind in ("task", "actor"):
             return self.view.state_about(self.kind, self.id).get(f"{self.kind}s", self.id)
+        if self.kind == "name":
+            return [row for worker in self.named() for row in self.view.state().get("workers", worker)]
         kind = "jobs" if self.kind == "submission" else f"{self.kind}s"
         return [] if self.kind in ("run", "pod") else self.view.state().get(kind, self.id)
+
+    def named(self) -> dict[str, WorkerNames]:
+        """The workers of a `name`, by their ids."""
+        found = self.view.names().workers_called(self.id) if self.kind == "name" else {}
+        if self.part_of is None:
+            return found
+        own = {log.labels.get("worker") for log in self.part_of.files()}
+        return {worker: names for worker, names in found.items() if worker in own}
+
+    def of_rank(self, rank: int) -> Selection:
+        """Those of its workers that have had that rank. Raises `RefError` if none has."""
+        ranked = Selection("name", f"rank {rank}", self.view, part_of=self)
+        if not ranked.named():
+            known = self.view.names().by_worker
+            ranks = sorted({known[log.labels["worker"]].rank or 0 for log in self.ranks()})
+            others = f"Its ranks are {ranks[0]} to {ranks[-1]}." if ranks else _NO_RANKS
+            raise RefError(f"No worker of {self.kind} {self.id} is known as rank {rank}. {others}")
+        return ranked
+
+    def ranks(self) -> list[LogFile]:
+        """The output of those of its workers that have a rank, in the order of their ranks."""
+        known = self.view.names().by_worker
+        ranked = [
+            (names.rank, _reading_order(log), log)
+            for log in self.files()
+            if parse_log_name(log.name).kind == "worker-output"
+            and (names := known.get(log.labels["worker"]))
+            and names.rank is not None
+        ]
+        return [log for _, _, log in sorted(ranked, key=lambda one: one[:2])]
 
     def table(self, kind: str, filters: Sequence[Filter] = (), limit: int | None = None) -> Page:
         """The rows of a kind that have to do with it, such as a job's tasks or a task's workers."""
@@ -112,10 +163,13 @@ class Selection:
             ]
         else:
             logs = self.files()
+        if self.kind == "job" and not any(parse_log_name(log.name).kind == "driver-output" for log in logs):
+            logs = [*logs, *self._output_of_the_command()]
+        errors = [log for log in logs if log.name.endswith(f"/{tune.ERROR}") and self.kind == "name"]
         for kinds in _OUTPUT[self.kind]:
             if chosen := [log for log in logs if parse_log_name(log.name).kind in kinds]:
-                return sorted(chosen, key=_reading_order)
-        return [log for log in logs if log.name == RAY_START_LOG]
+                return [*sorted(chosen, key=_reading_order), *errors]
+        return errors or [log for log in logs if log.name == RAY_START_LOG]
 
     def gaps(self, logs: Sequence[LogFile] | None = None) -> list[Gap]:
         """What is known to be missing: from all of it, or from the given logs."""
@@ -143,13 +197,26 @@ class Selection:
     def directories(self) -> list[LogDirectory]:
         return self.view.open(self._places())
 
+    def _has_said_all(self) -> bool:
+        """Of a job. The output of `run`'s command may go on after it."""
+        ends = [row["end_time"] or 0 if has_ended("jobs", row) else math.inf for row in self.rows()]
+        is_over = time.time() - max(ends, default=math.inf) / 1000 > LAST_LINES_LAG
+        return is_over and not self._output_of_the_command() and not self.backlog()
+
+    def _output_of_the_command(self) -> list[LogFile]:
+        """Under `run`, all of the command's drivers print there."""
+        if "command" not in self.run.facts or any(row["submission_id"] for row in self.rows()):
+            return []
+        directories = self.view.open(self._places_with_drivers())
+        return [log for one in directories for log in one.logs if log.name in (COMMAND_OUT, COMMAND_ERR)]
+
     def _holding(self, logs: Sequence[LogFile]) -> list[LogDirectory]:
         names = {log.place for log in logs}
         return [directory for directory in self.view.opened(self._places()) if directory.name in names]
 
     def _places(self) -> list[DirectorySummary]:
         places = self.view.places
-        if self.kind == "run" or (self.kind in ("job", "submission") and len(places) <= FEW_PLACES):
+        if self.kind in ("run", "name") or (self.kind in ("job", "submission") and len(places) <= FEW_PLACES):
             return places
         if self.kind == "pod":
             return [place for place in places if place.facts.get("pod") == self.id]
@@ -180,6 +247,10 @@ class Selection:
         """A job and its submission are two names for one thing."""
         if self.kind in ("task", "actor"):
             return self._of_its_workers(logs)
+        if self.kind == "name":
+            workers = self.named()
+            errors = {name for known in workers.values() for name in known.errors}
+            return [log for log in logs if log.labels.get("worker") in workers or log.name in errors]
         named = [log for log in logs if log.labels.get(self.kind) == self.id]
         if self.kind == "worker":
             return named
@@ -191,6 +262,8 @@ class Selection:
     def _relation(self, kind: str) -> tuple[str, set[str]]:
         """The column that ties rows of a kind to it, and the values that do."""
         columns = schema_of(kind).columns
+        if self.kind == "name" and "worker_id" in columns:
+            return "worker_id", set(self.named())
         own = "node_id" if self.kind == "pod" else f"{self.kind}_id"
         if column := next((name for name in (own, f"driver_{own}") if name in columns), None):
             return column, {node.id for node in self.summarised_nodes()} if self.kind == "pod" else {self.id}

@@ -6,7 +6,7 @@ Four witnesses are merged: the collectors, Ray's table of nodes, Ray's events an
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, Literal
@@ -126,6 +126,17 @@ def timeline(selection: Selection) -> Timeline:
     ]
     times = [time for time in times if time] or [run.started, run.last_seen]
     return Timeline(min(times), max(times), sorted(lives.values(), key=lambda life: life.start), moments)
+
+
+def with_deaths(story: Timeline, deaths: Mapping[str, str]) -> Timeline:
+    """`deaths` says, by node, how it died. A head that dies takes with it all who could have told."""
+    lives = [
+        replace(life, ending="died", reason=deaths[life.node])
+        if life.node in deaths and life.ending == "ended"
+        else life
+        for life in story.lives
+    ]
+    return replace(story, lives=lives)
 
 
 def _recorded_lives(nodes: Sequence[Node], directory: LogDirectory) -> Iterator[NodeLifetime]:

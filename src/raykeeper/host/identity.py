@@ -27,6 +27,7 @@ def host_facts(
     environment: Mapping[str, str] = os.environ, account: Path = SERVICE_ACCOUNT
 ) -> dict[str, str]:
     facts = {"host": socket.gethostname(), "ip": environment.get("POD_IP") or _first_address()}
+    facts["gpu_driver"] = _gpu_driver()
     facts.update(pod_facts(environment, account))
     facts.update({fact: environment[name] for fact, name in _FROM_ENVIRONMENT.items() if name in environment})
     return {fact: value for fact, value in facts.items() if value}
@@ -39,6 +40,13 @@ def pod_facts(environment: Mapping[str, str], account: Path) -> dict[str, str]:
         with contextlib.suppress(OSError, ValueError):
             facts["namespace"] = (account / "namespace").read_text().strip()
     return facts | {fact: environment[name] for fact, name in _OF_A_POD.items() if environment.get(name)}
+
+
+def _gpu_driver() -> str:
+    for module in ("nvidia", "amdgpu"):
+        with contextlib.suppress(OSError, ValueError):
+            return f"{module} {Path('/sys/module', module, 'version').read_text().strip()}"
+    return ""
 
 
 def _first_address() -> str:

@@ -40,6 +40,7 @@ class ProcessExit(msgspec.Struct, frozen=True, omit_defaults=True):
     kernel_line: str = ""
     memory: tuple[tuple[float, int], ...] = ()  # Its resident size over its last minute.
     host: HostSample | None = None
+    began: float | None = None  # Of a driver, whose start Ray may not have recorded.
 
 
 class OomVisibility(msgspec.Struct, frozen=True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from raykeeper.redact.names import HARMLESS_VARIABLE, MASK, Secrecy, secrecy
@@ -19,12 +20,14 @@ class RecordMasker:
 
     It remembers those that it meets by name, since error messages repeat them without it.
 
-    It starts with those in this process's environment, which Ray's processes usually share.
+    It starts with those in `environ` and in this process's own, which Ray's processes usually share.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, environ: Mapping[str, str] | None = None) -> None:
         # Replaced whole, so that threads can share a masker.
         self._learned = _secrets_of(tuple(os.environ.items()))
+        if environ:
+            self._learned += _secrets_of(tuple(environ.items()))
 
     def text(self, text: str) -> str:
         for secret in self._learned:
@@ -65,7 +68,7 @@ class RecordMasker:
         return MASK
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)
 def _secrets_of(environment: tuple[tuple[str, str], ...]) -> tuple[str, ...]:
     return tuple(secret for secret in secrets_in(dict(environment)) if len(secret) >= _SHORTEST_LEARNED)
 

@@ -216,6 +216,7 @@ class Keeper:
             stream.copy_window_size()
         for group in group_by_destination(self._streams):
             self._relays.append(StreamCopier({stream: self._logs[stream] for stream in group}, self._say))
+        self._recording.record_command(session_dir, self._plan.command.argv, environ)
         self._command.begin(environ)
         on_cluster = self._nodes.take_in if self._nodes else None
         in_background(watch_descendants, self._workspace.socket, on_cluster, self._say)

@@ -10,7 +10,7 @@ import shlex
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from raykeeper.archive.stores.location import open_store
@@ -18,6 +18,7 @@ from raykeeper.archive.stores.protocol import Store
 from raykeeper.cleanup.proof import PRUNED
 from raykeeper.cleanup.sessions import SessionRemains, name_each, prove_recorded
 from raykeeper.collect.background import BackgroundCollector
+from raykeeper.collect.launches import StartedProgram
 from raykeeper.collect.run_names import run_name_of
 from raykeeper.collect.settings import CollectorOutcome, CollectorSettings
 from raykeeper.host.owner import mark_as_ours
@@ -79,6 +80,11 @@ class RunRecording:
         self._home = session_dir.name
         self.collector.hold(session_dir)
 
+    def record_command(self, session_dir: Path, argv: Sequence[str], environ: Mapping[str, str]) -> None:
+        with contextlib.suppress(OSError):  # The working directory may have gone.
+            program = StartedProgram(time.time(), None, argv, environ, os.getcwd())
+            self.collector.record_command(session_dir, program)
+
     def last_look(self) -> None:
         """Note Ray's state while there is still a Ray to ask."""
         self.collector.last_look(_LAST_LOOK_SECONDS)
@@ -130,17 +136,20 @@ class RunRecording:
         runs = self._outcome.runs
         if self._outcome.unsaved or not runs:
             return
+        from raykeeper.diagnose.briefs.reading import store_causes
         from raykeeper.diagnose.report import as_text
         from raykeeper.diagnose.why import why
         from raykeeper.history.archive import Archive
 
         # The command's status must reach the user, whatever becomes of this.
         with contextlib.suppress(Exception):
-            findings = why(Archive(self._store).find(f"{self.cluster}/{self._home or max(runs)}")).findings
+            run = Archive(self._store).find(f"{self.cluster}/{self._home or max(runs)}")
+            findings = (verdict := why(run)).findings
             # That the command exited with a status of its own is no news.
             if findings and findings[0].outcome == "fatal" and findings[0].cause != "unknown":
                 options = f" --archive {shlex.quote(self._archive)}" if self._archive else ""
                 self._say(f"Why it failed:\n{as_text(findings[:1], options=options)}")
+            store_causes(run.view, verdict)
 
 
 def drain_deadline(signalled: float, began: float) -> float:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hashlib
 import hmac
-import html
 import ipaddress
 import re
 from dataclasses import dataclass
@@ -20,9 +19,9 @@ _HOST = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+))(?::\d{1,5})?")
 _OPEN = re.compile(r"(?:/runs/[^/]+/[^/]+/ray)?/api/(authentication_mode|authenticate)")
 _LOCAL_PATH = re.compile(r"/(?![/\\])[!-~]*")
 _COOKIE_LIFE = 30 * 24 * 3600
+# It is sent to the page's own address, since only then does a browser keep what follows the "#".
 _FORM = """<p>{hint}</p>
-<form method="post" action="/login">
-<input type="hidden" name="next" value="{next}">
+<form method="post">
 <input type="password" name="token" aria-label="Token" placeholder="Token" autofocus required>
 <button>Log in</button>
 </form>"""
@@ -84,16 +83,17 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         return web.json_response({"authentication_mode": "token" if access.token else "disabled"})
     if access.token is None:
         return await handler(request)
-    if request.path == "/login" and request.method == "POST":
-        form = await request.post()
-        return _log_in(request, access, str(form.get("token", "")).strip(), str(form.get("next", "/")))
+    is_a_form = request.method == "POST" and request.content_type == "application/x-www-form-urlencoded"
+    if is_a_form and "token" in (form := await request.post()):
+        target = "/" if "token" in request.query else request.raw_path
+        return _log_in(request, access, str(form["token"]).strip(), target)
     if request.method == "GET" and request.path == "/" and "token" in request.query:
         return _log_in(request, access, request.query["token"], "/")
     offered = _password(request) or offered_token(request.headers, request.cookies)
     if access.accepts(request.cookies.get(access.cookie, "")) or access.accepts(offered or ""):
         return await handler(request)
     if "text/html" in request.headers.get("Accept", ""):
-        return _login_form(request.raw_path, 401)
+        return _login_form(401)
     return _refusal(offered)
 
 
@@ -118,7 +118,7 @@ def _authenticate(request: web.Request, access: AccessPolicy) -> web.Response:
 def _log_in(request: web.Request, access: AccessPolicy, offered: str, target: str) -> web.Response:
     target = target if _LOCAL_PATH.fullmatch(target) else "/"
     if not access.accepts(offered):
-        return _login_form(target, 403)
+        return _login_form(403)
     return _with_cookie(web.Response(status=303, headers={"Location": target}), request, access)
 
 
@@ -130,10 +130,10 @@ def _with_cookie(response: web.Response, request: web.Request, access: AccessPol
     return response
 
 
-def _login_form(target: str, status: int) -> web.Response:
+def _login_form(status: int) -> web.Response:
     hint = "That token is wrong. " if status == 403 else ""
     hint += "Open the link that <code>raykeeper serve</code> printed, or paste your Ray token."
-    return notice("Log in", _FORM.format(hint=hint, next=html.escape(target)), status)
+    return notice("Log in", _FORM.format(hint=hint), status)
 
 
 def _refusal(offered: str | None) -> web.Response:

@@ -91,9 +91,13 @@ class AsyncArchive:
 
         return await self._call(work, answer.lock)
 
+    async def ask(self, question: Callable[[Archive], T]) -> T:
+        """Ask the whole archive, which is opened for this call alone, so no lock is needed."""
+        return await self._call(lambda: question(Archive(self._store)))
+
     async def resolve(self, ref: str, question: Callable[[Selection], T], within: str | None = None) -> T:
-        """Call `question` on what a REF names. That is opened for this call alone, so no lock is needed."""
-        return await self._call(lambda: question(Archive(self._store).find(ref, within)))
+        """Call `question` on what a REF names."""
+        return await self.ask(lambda archive: question(archive.find(ref, within)))
 
     async def in_run(self, cluster: str, run: str, question: Callable[[Selection], T]) -> T:
         """Call `question` on a whole run, which stays open and up to date between calls."""

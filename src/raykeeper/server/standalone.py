@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import html
 import ipaddress
 import os
 import secrets
@@ -18,21 +16,17 @@ from aiohttp import web
 from raykeeper.errors import UsageError
 from raykeeper.history.archive import open_archive
 from raykeeper.raycompat.api.auth import find_token
-from raykeeper.raycompat.api.front_end import find_front_end, offer_dead_nodes
+from raykeeper.raycompat.api.front_end import find_front_end
 from raykeeper.raycompat.api.gcs_stand_in import LOOPBACK_THAT_RAY_KEEPS, GcsStandIn
 from raykeeper.server.access import ACCESS, AccessPolicy, guard
-from raykeeper.server.api.routes import ONE_RUN, add_ray_api
+from raykeeper.server.api.routes import add_ray_api
 from raykeeper.server.async_archive import ARCHIVE, AsyncArchive
+from raykeeper.server.front_end import add_front_end
 from raykeeper.server.listener import listen, serve, with_port
-from raykeeper.server.notices import notice, plain_errors
+from raykeeper.server.notices import plain_errors
 from raykeeper.server.pages import add_pages
 
 _MOST_BODY = 4096  # Only the login form has a body.
-
-_KEEP = {"Cache-Control": "private, max-age=31536000"}  # The names hold a hash of the contents.
-_NO_RAY = """<p>Ray's dashboard comes from the Ray that is installed beside raykeeper or on the PATH,
-and there is none. Run <code>pip install 'ray[default]'</code>, and start the server again.</p>
-<p><a href="../../{run}">This run's own page</a> and Ray's API work without it.</p>"""
 
 
 class ServerAddresses(NamedTuple):
@@ -100,7 +94,7 @@ def create_app(archive: AsyncArchive, access: AccessPolicy, front_end: Path | No
     app = web.Application(middlewares=[guard, plain_errors], client_max_size=_MOST_BODY)
     app[ARCHIVE], app[ACCESS] = archive, access
     app.on_response_prepare.append(_harden)
-    _add_front_end(app, front_end)
+    add_front_end(app, front_end)
     add_ray_api(app)
     add_pages(app)
     return app
@@ -111,31 +105,3 @@ async def _harden(request: web.Request, response: web.StreamResponse) -> None:
     response.headers.setdefault("X-Frame-Options", "DENY")
     response.headers.setdefault("Referrer-Policy", "no-referrer")
     response.headers.setdefault("Cache-Control", "no-store")
-
-
-def _add_front_end(app: web.Application, build: Path | None) -> None:
-    # Requests choose among these names, and never make a path.
-    files = {p.relative_to(build).as_posix(): p for p in build.rglob("*") if p.is_file()} if build else {}
-
-    async def index(request: web.Request) -> web.StreamResponse:
-        cluster, run = request.match_info["cluster"], request.match_info["run"]
-        await request.app[ARCHIVE].in_run(cluster, run, lambda _: None)
-        if build is None:
-            return notice("Ray is not installed", _NO_RAY.format(run=html.escape(run)), 501)
-        return web.FileResponse(files["index.html"])
-
-    async def asset(request: web.Request) -> web.StreamResponse:
-        path = files.get(request.match_info["name"])
-        if path is None:
-            raise web.HTTPNotFound
-        if path.suffix != ".js":
-            return web.FileResponse(path, headers=_KEEP)
-        script = await asyncio.to_thread(lambda: offer_dead_nodes(path.read_bytes()))
-        return web.Response(body=script, content_type="text/javascript", headers=_KEEP)
-
-    async def add_slash(request: web.Request) -> web.StreamResponse:
-        raise web.HTTPFound("ray/")  # The front end's URLs are relative.
-
-    app.router.add_get(ONE_RUN, index)
-    app.router.add_get(ONE_RUN.rstrip("/"), add_slash)
-    app.router.add_get(ONE_RUN + r"{name:static/.+|favicon\.ico}", asset)

@@ -10,8 +10,8 @@ from raykeeper import DamageError, Query, open_archive, search
 from raykeeper.archive.fanout import LocalFanOut
 from raykeeper.archive.segment import Segment
 from raykeeper.archive.stores.location import open_store
-from raykeeper.cli.options.quantities import parse_moment
 from raykeeper.history.search import plan, scan
+from raykeeper.host.moments import parse_moment
 from tests.doubles.recording import Clock, SteppedRecorder
 from tests.doubles.sessions import NODE, OTHER_NODE, WORKER, Session
 

@@ -120,7 +120,7 @@ def test_what_failed_by_itself_comes_before_what_merely_ended(troubled, get):
 def test_a_job_that_ended_with_its_run_is_not_counted_as_failed(session, store, take, get):
     write_state(store, session.start_node(head=True), jobs=[{"submission_id": "long", "status": "RUNNING"}])
     take()
-    assert "1 job cut off" in get("/").text
+    assert "unknown How it ended is not on record" in get("/").text
     assert "1 failed job" not in get("/").text
     assert "No runs match" in get("/?state=with+failed+jobs").text
     assert get("/jobs?status=cut+off").links("long")

@@ -31,6 +31,7 @@ from raykeeper.history.model import Run
 from raykeeper.history.overview import DirectorySummary
 from raykeeper.history.selection import Selection
 from raykeeper.records import flight_dumps, stacks
+from raykeeper.records.names import ARTIFACT_CHANNEL
 
 NODE_WEIGHT, HEAD_WEIGHT = 4, 40
 # These follow from the directory's life, which the bundle keeps.
@@ -169,7 +170,7 @@ def _streams_of(source: LogDirectory) -> list[tuple[StreamRecord, Generation]]:
         ):
             found.append((replace(_described(generation), path=escape_path(path), rank=rank), generation))
     for (channel, _), generations in source.reader.generations.items():
-        if channel != FILE_CHANNEL:
+        if channel not in (FILE_CHANNEL, ARTIFACT_CHANNEL):
             found += [(_described(generation), generation) for generation in generations]
     return found
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import time
 from collections.abc import Callable, Mapping
-from datetime import datetime
 
 import click
+
+from raykeeper.host.moments import SECONDS_IN, parse_moment
 
 _NUMBER_AND_UNIT = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) ?([a-zA-Z]*)", re.ASCII)
 
@@ -32,31 +32,8 @@ _BYTES = {"B": 1} | {
     for suffix, base in (("", 1000), ("B", 1000), ("i", 1024), ("iB", 1024))
     for spelled in (str, str.lower, str.upper)
 }
-# Capital M is left out, as it could mean months.
-DURATION = _parser(
-    "duration",
-    {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400},
-    "90s, 10m, 12h, 30d or 1y",
-)
+DURATION = _parser("duration", SECONDS_IN, "90s, 10m, 12h, 30d or 1y")
 SIZE = _parser("size", {**_BYTES, "kB": 1000, "b": 1}, "500MB, 20GB or 1TiB")
-
-
-def parse_moment(text: str, now: float) -> float:
-    """Seconds since the epoch. Raises `ValueError`."""
-    text = text.strip()
-    with contextlib.suppress(click.BadParameter):
-        return now - DURATION(text)
-    if re.fullmatch(r"@\d{1,11}(\.\d+)?|\d{10}(\.\d+)?", text):
-        return float(text.lstrip("@"))
-    if clock := re.fullmatch(r"(\d\d?):(\d\d)(?::(\d\d))?", text):
-        hour, minute, second = (int(part or 0) for part in clock.groups())
-        days = (datetime.fromtimestamp(now - back * 86400) for back in (0, 1))
-        today, yesterday = (
-            day.replace(hour=hour, minute=minute, second=second, microsecond=0) for day in days
-        )
-        return (today if today.timestamp() <= now else yesterday).timestamp()
-    # Ray's logs put a comma before the milliseconds, and Python 3.10 does not know Z.
-    return datetime.fromisoformat(text.replace(",", ".").replace("Z", "+00:00")).timestamp()
 
 
 def moment(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:

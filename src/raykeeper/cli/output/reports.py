@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 from raykeeper.cli.output.terminal import encoded, say
 from raykeeper.errors import DamageError
@@ -13,6 +14,21 @@ from raykeeper.host.escapes import one_line
 from raykeeper.wording import size_text
 
 _MOST_NOTES = 10
+
+
+class PrintedList(NamedTuple):
+    """What `ls` prints: the rows of a table, and the same things as JSON records."""
+
+    header: str
+    rows: Sequence[Sequence[object]]
+    records: Sequence[dict[str, object]]
+    damage: Sequence[str] = ()
+    footer: str = ""
+
+
+def cell_text(text: str | None, longest: int = 60) -> str | None:
+    line = (text or "").strip().partition("\n")[0]
+    return f"{line[: longest - 3]}..." if len(line) > longest else line or None
 
 
 def print_json(value: object) -> None:

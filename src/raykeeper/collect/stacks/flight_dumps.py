@@ -1,6 +1,7 @@
 """The thread that stores the dumps which PyTorch's flight recorder writes for one session's ranks.
 
-NCCL writes one just before it aborts its process, so where each rank would write is noted while it lives.
+It also records which process has which rank. NCCL writes a dump just before it aborts its process,
+so where each rank would write is noted while it lives.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from raykeeper.host.files import open_regular
 from raykeeper.host.processes import Process
 from raykeeper.raycompat.flight_recorder import GROUP_THREADS, dump_prefixes
 from raykeeper.raycompat.stacks import rank_among
+from raykeeper.records import names
 from raykeeper.records.flight_dumps import CHANNEL, DUMPS, LARGEST_DUMP, FlightDump
 from raykeeper.threads import in_background
 
@@ -84,6 +86,9 @@ class DumpWatch:
             is_unsure = before != (count, count) or (known is not None and known.number is None)
             if is_unsure and (rank := _rank_of(process)) and processes.is_running(process):
                 self._ranks[process] = rank
+                if rank.number is not None and rank.number != (known and known.number):
+                    record = names.RankRecord(time.time(), process.pid, rank.number)
+                    self._notes.append(names.CHANNEL, names.RANKS, record)
         return before[1], count
 
     def _store(self, path: str, number: int, process: Process, now: float, *, is_last: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from raykeeper.raycompat.state.events import lease_in, rows_in, submitter_pid
 from raykeeper.raycompat.state.jobs import brief_job
 from raykeeper.raycompat.state.rows_from_logs import drivers_in, rows_from_log, users_jobs
 from raykeeper.raycompat.state.schemas import Row, fold, id_of, well_typed
+from raykeeper.records.witness import EXITS, ProcessExit
 
 MOST_JOBS = 5000
 _MOST_PREFIXES = 512
@@ -47,6 +49,7 @@ class StateDigest:
         self._jobs: dict[str, Row] = {}
         self._dead_nodes: dict[str, Row] = {}
         self._departures = departures.DriverDepartures()
+        self._exits: deque[Row] = deque(maxlen=MOST_JOBS)
         self._recorded_jobs = False
         self._submitters: set[str | None] = set()
 
@@ -73,6 +76,11 @@ class StateDigest:
                     del self._dead_nodes[next(iter(self._dead_nodes))]
                 self.changed = True
 
+    def see_exit(self, driver: ProcessExit) -> None:
+        with self._lock:
+            self._exits.append({key: getattr(driver, key) for key in ("pid", "time", "status", "began")})
+            self.changed = True
+
     def see_event(self, event: Row) -> None:
         if lease := lease_in(event):
             self.see_ids("lease", lease[:1])
@@ -89,12 +97,12 @@ class StateDigest:
             self.changed = False
             prefixes = {kind: sorted(found.values) for kind, found in self._prefixes.items() if found.values}
             jobs, left = list(self._jobs.values()), self._departures.rows()
-            dead_nodes = list(self._dead_nodes.values())
+            dead_nodes, exits = list(self._dead_nodes.values()), list(self._exits)
         logs = _logs_of_jobs(streams)
         implied = users_jobs(_jobs_in(logs), logs.items(), self._submitters, recorded=self._recorded_jobs)
         named = {(row.get("submission_id"), row.get("job_id")) for row in jobs}
         implied = [row for row in implied if (row.get("submission_id"), row.get("job_id")) not in named]
-        tables = {"jobs": [*implied[-MOST_JOBS:], *jobs], departures.TABLE: left}
+        tables = {"jobs": [*implied[-MOST_JOBS:], *jobs], departures.TABLE: left, EXITS: exits}
         drivers = drivers_in((name, labels, labels.get("node")) for name, labels in logs.items())
         more = {departures.DRIVERS_TABLE: drivers[-MOST_JOBS:], departures.DEAD_NODES_TABLE: dead_nodes}
         tables |= {name: rows for name, rows in more.items() if rows}

@@ -18,9 +18,10 @@ from raykeeper.diagnose.evidence.pods import with_pods
 from raykeeper.diagnose.hangs.evidence import StandstillReader
 from raykeeper.diagnose.hangs.flight_recorder import JobTraces, read_traces
 from raykeeper.diagnose.hangs.model import Standstill
-from raykeeper.diagnose.model import Quote
+from raykeeper.diagnose.model import Finding, Quote
 from raykeeper.diagnose.text.passage import Passage, shorten
 from raykeeper.history.model import Gap
+from raykeeper.history.names import RunNames
 from raykeeper.history.outcomes import RUN_ENDED
 from raykeeper.history.overview import DirectorySummary
 from raykeeper.history.runview import RunView
@@ -45,6 +46,7 @@ class RunEvidenceReader:
         self._state = RunState(view, wanted) if wanted else view.state()
         self._directories = view.open(list(filter(wanted, view.places)))
         self._events = self._state.events()
+        self._names = RunNames(self._directories, self._state)
         self._nodes = NodeEvidenceReader(view, self._directories, self._state, self._events)
         self.gaps += [gap for one in self._directories for gap in one.gaps()]
 
@@ -123,6 +125,28 @@ class RunEvidenceReader:
         found, gaps = read_traces(self._directories, jobs)
         self.gaps += gaps
         return found
+
+    def with_names(self, found: Finding) -> Finding:
+        """With what people call its worker. Where an error names only a rank, also with that rank's node."""
+        if found.level == "node":
+            return found
+        if found.names:
+            found = replace(found, node=self._node_of(found.names[0], found.jobs) or found.node)
+        elif found.workers and (known := self._names.by_worker.get(found.workers[0])):
+            found = replace(found, names=tuple(dict.fromkeys(known.labels)))
+        if not found.names:
+            return found
+        if re.search(rf"(?i)(?<!\w){re.escape(found.names[0].removeprefix('actor '))}(?!\w)", found.summary):
+            return found
+        lead = "That was" if found.count == 1 else "One of them was"
+        return replace(found, summary=f"{found.summary} {lead} {found.names[0]}.")
+
+    def _node_of(self, name: str, jobs: Sequence[str]) -> str | None:
+        """Of the last worker that had that name."""
+        workers = self._names.workers_called(name)
+        logs = [log for one in self._directories for log in one.logs if log.labels.get("worker") in workers]
+        own = [log for log in logs if log.labels.get("job") in jobs] or logs
+        return max(own, key=lambda log: log.modified).node if own else None
 
     def _both_ends(self, what: str, items: Sequence[_T], most: int) -> Sequence[_T]:
         """The first failures show how trouble began, and the last are those that ended the job."""

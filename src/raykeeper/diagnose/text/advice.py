@@ -59,11 +59,20 @@ def described(raised: PrintedException) -> str:
     return f"{_raiser(raised)} raised {str(raised).rstrip('.')}{where}.{became}"
 
 
+def name_of_raiser(raised: PrintedException) -> str | None:
+    """As a REF, if it was one rank or deployment."""
+    if raised.rank:
+        return f"rank {raised.rank}" if raised.rank.isdecimal() else None
+    if raised.remote.startswith("ServeReplica:"):
+        return f"deployment {raised.remote.rpartition(':')[2].partition('.')[0]}"
+    return None
+
+
 def _raiser(raised: PrintedException) -> str:
     if raised.rank:
         return f"Rank{'s' if ',' in raised.rank else ''} {raised.rank}"
-    if raised.remote.startswith("ServeReplica:"):
-        return f"The deployment {raised.remote.rpartition(':')[2].partition('.')[0]}"
+    if name := name_of_raiser(raised):
+        return f"The {name}"
     return raised.remote or ("A background thread or task" if raised.aside else "The program")
 
 

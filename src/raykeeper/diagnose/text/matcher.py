@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from raykeeper.diagnose.model import Certainty, Finding
 from raykeeper.diagnose.rules import CAUSES
-from raykeeper.diagnose.text.advice import for_a_crash
+from raykeeper.diagnose.text.advice import for_a_crash, name_of_raiser
 from raykeeper.diagnose.text.frames import crashed_frame
 from raykeeper.diagnose.text.passage import Passage
 from raykeeper.diagnose.text.signs import CauseMatch, SignDepth
@@ -95,6 +95,7 @@ def _placed(match: CauseMatch, passage: Passage) -> CauseMatch:
 
 def as_finding(match: CauseMatch, subject: str, certainty: Certainty | None = None) -> Finding:
     certainty = certainty or match.sign.certainty
+    raised = match.hit.raised
     is_placed = match.depth >= SignDepth.PROCESS or not match.where or match.where in match.summary
     return Finding(
         cause=match.cause.id,
@@ -104,8 +105,10 @@ def as_finding(match: CauseMatch, subject: str, certainty: Certainty | None = No
         evidence=match.hit.quotes,
         fix=match.fix,
         to_settle=None if certainty == "certain" else match.cause.to_settle,
-        error=str(match.hit.raised) if match.hit.raised else None,
+        error=str(raised) if raised else None,
         where=match.where or None,
+        library=(raised.library or None) if raised else None,
+        names=tuple(filter(None, [name_of_raiser(raised) if raised else None])),
     )
 
 

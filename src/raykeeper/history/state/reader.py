@@ -26,6 +26,7 @@ from raykeeper.raycompat.state.events import is_event_log, parse_events, rows_in
 from raykeeper.raycompat.state.rows_from_logs import actor_class_in, rows_from_log, users_jobs
 from raykeeper.raycompat.state.schemas import Row, id_of, well_typed
 from raykeeper.raycompat.state.tasks import ENDS, TaskRecord, job_of, row_from_task, task_from_row
+from raykeeper.records import witness
 from raykeeper.records.state import DOCUMENTS, STATE_CHANNEL, StateRecord
 
 TASKS = msgspec.json.Decoder(TaskRecord)
@@ -34,6 +35,7 @@ _FIRST_LINES = 4096
 
 
 _RECORDS = msgspec.json.Decoder(StateRecord)
+_EXITS = msgspec.json.Decoder(witness.ProcessExit)
 _RAYLET_TAIL = 16 << 20
 _SAMPLE = 128 << 10
 
@@ -78,7 +80,7 @@ class TaskTable:
 
     def count_without_owner(self) -> int:
         """The tasks of which only their workers have told."""
-        return sum(task.outcome is not None and not task.type for task in self._tasks.values())
+        return sum(task.outcome is not None and not (task.type or task.is_a_restart) for task in self._tasks.values())
 
     def attempts(self, task_id: str) -> list[TaskRecord]:
         keys = ((task_id, attempt) for attempt in sorted(self._attempts, reverse=True))
@@ -112,6 +114,7 @@ class StateReader:
         self._events: list[Row] = []
         self._tasks = TaskTable()
         self._classes: dict[str, str] = {}
+        self._exits: dict[str, list[witness.ProcessExit]] = defaultdict(list)  # By directory.
 
     def recorded(self, kind: str) -> list[Row]:
         """The last word of each stream on each row, oldest first."""
@@ -152,6 +155,16 @@ class StateReader:
             well_typed(row) for event in self.events() for about, row in rows_in(event) if about == kind
         ]
 
+    def exits_of_drivers(self) -> dict[str, list[witness.ProcessExit]]:
+        """By node."""
+        hosting = [one for one in self.directories if any("core-driver" in log.name for log in one.logs)]
+        for directory in hosting:
+            for generation in directory.reader.generations.get((witness.CHANNEL, witness.EXITS), ()):
+                for lines in self.tail.news(directory.reader, generation):
+                    exits = decode_lines(_EXITS, lines)
+                    self._exits[directory.name] += [one for one in exits if one.part == witness.DRIVER]
+        return {node["id"]: self._exits[one.name] for one in hosting for node in one.nodes}
+
     def tasks(self) -> TaskTable:
         for reader, _, generation in self._streams("tasks"):
             for lines in self.tail.news(reader, generation):
@@ -174,7 +187,7 @@ class StateReader:
             self._events = sorted(self._events + news, key=lambda event: event["timestamp"])
         return self._events
 
-    def document(self, name: str) -> Row | None:
+    def document(self, name: str) -> StateRecord | None:
         versions: list[StateRecord] = []
         for reader, found, generation in self._streams(DOCUMENTS):
             if found == f"{DOCUMENTS}/{name}":
@@ -182,7 +195,7 @@ class StateReader:
                     versions += decode_lines(_RECORDS, b"".join(reader.read(generation)))
                 except DamageError as error:
                     self.tail.damage.append(str(error))
-        return max(versions, key=lambda one: one.time).row if versions else None
+        return max(versions, key=lambda one: one.time, default=None)
 
     def _new_events(self, log: LogFile, node: str) -> Iterator[Row]:
         for generation in log.generations:

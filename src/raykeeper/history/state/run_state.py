@@ -8,26 +8,28 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from raykeeper.history.logdir import RunDirectories
-from raykeeper.history.logfile import LogFile
-from raykeeper.history.model import Gap
-from raykeeper.history.outcomes import (
-    NODE_DIED,
-    Cutoff,
-    end_row,
+from raykeeper.history.jobs import (
+    JobRecords,
+    SettledJob,
     is_open_driver,
     may_have_died_with_its_node,
     node_deaths_by_job,
     settle_jobs,
 )
-from raykeeper.history.overview import DirectorySummary, run_ending, run_facts
+from raykeeper.history.logdir import RunDirectories
+from raykeeper.history.logfile import LogFile
+from raykeeper.history.model import Gap
+from raykeeper.history.outcomes import NODE_DIED, NODE_LEFT, Cutoff, end_row
+from raykeeper.history.overview import DirectorySummary, hosts_of, run_ending, run_facts
 from raykeeper.history.state.reader import StateReader, TaskTable, departures_in
+from raykeeper.raycompat.logs.failures import node_left
 from raykeeper.raycompat.logs.layout import parse_log_name
 from raykeeper.raycompat.state.events import lease_in
 from raykeeper.raycompat.state.jobs import fold_jobs, submissions_by_job
 from raykeeper.raycompat.state.rows_from_logs import drivers_in, length_of_markers
 from raykeeper.raycompat.state.schemas import Filter, Row, compile_filter, complete, fold, id_of, schema_of
 from raykeeper.raycompat.state.tasks import BRIEF_COLUMNS, TaskRecord, output_range
+from raykeeper.records.state import StateRecord
 from raykeeper.wording import counted
 
 _MARKER_BYTES = 4096
@@ -77,6 +79,7 @@ class RunState:
         self._ending: Cutoff | None = None
         self._tables: dict[str, list[Row]] = {}
         self._task_table: TaskTable | None = None
+        self._jobs: list[SettledJob] | None = None
 
     def rows(self, kind: str, filters: Iterable[Filter] = (), limit: int | None = None) -> Page:
         """Newest first. Raises `UsageError` for a kind, column or predicate that Ray does not have."""
@@ -121,6 +124,10 @@ class RunState:
 
     def document(self, name: str) -> Row | None:
         """The latest of: cluster_status, cluster_metadata, version, node_summary."""
+        found = self.dated_document(name)
+        return found.row if found else None
+
+    def dated_document(self, name: str) -> StateRecord | None:
         return self._current().document(name)
 
     def events(self) -> list[Row]:
@@ -194,7 +201,7 @@ class RunState:
         if self._revision != view.revision:
             self._reader.directories = view.open([place for place in view.places if self._wanted(place)])
             self._ending = run_ending(view.places, time.time())
-            self._revision, self._tables, self._task_table = view.revision, {}, None
+            self._revision, self._tables, self._task_table, self._jobs = view.revision, {}, None, None
         return self._reader
 
     def _tasks(self) -> TaskTable:
@@ -209,29 +216,40 @@ class RunState:
         recorded = reader.recorded("jobs")
         return submissions_by_job([*reader.implied("jobs", recorded), *recorded])
 
+    def settled_jobs(self) -> list[SettledJob]:
+        """Newest first."""
+        reader = self._current()
+        if self._jobs is None:
+            recorded = reader.recorded("jobs")
+            known = [*reader.implied("jobs", recorded), *recorded]
+            logs = (log for directory in reader.directories for log in directory.logs)
+            drivers, nodes = (
+                drivers_in((log.name, log.labels, log.node) for log in logs),
+                reader.recorded("nodes"),
+            )
+            deaths = node_deaths_by_job(drivers, nodes)
+            is_needed = any(
+                is_open_driver(job) or may_have_died_with_its_node(job, deaths) for job in fold_jobs(known)
+            )
+            left, places = departures_in(reader.directories) if is_needed else [], self._view.places
+            exits = reader.exits_of_drivers()
+            self._jobs = settle_jobs(
+                JobRecords(
+                    known, drivers, left, nodes, exits, hosts_of(places), run_facts(places), self._ending
+                )
+            )
+        return self._jobs
+
     def _table(self, kind: str) -> list[Row]:
         schema, reader = schema_of(kind), self._current()
+        if kind == "jobs":
+            return [job.row for job in self.settled_jobs()]
         if kind not in self._tables:
             recorded = reader.recorded(kind)
             known = [*(self._collected_nodes(recorded) if kind == "nodes" else ())]
-            known += [*reader.implied(kind, recorded), *recorded]
-            if kind == "jobs":
-                self._tables[kind] = self._settle_jobs(known)
-            else:
-                rows = self._settle(kind, known)
-                self._tables[kind] = sorted(rows, key=lambda row: row.get(schema.started) or 0)[::-1]
+            rows = self._settle(kind, [*known, *reader.implied(kind, recorded), *recorded])
+            self._tables[kind] = sorted(rows, key=lambda row: row.get(schema.started) or 0)[::-1]
         return self._tables[kind]
-
-    def _settle_jobs(self, known: Sequence[Row]) -> list[Row]:
-        reader = self._current()
-        logs = (log for directory in reader.directories for log in directory.logs)
-        drivers = drivers_in((log.name, log.labels, log.node) for log in logs)
-        deaths = node_deaths_by_job(drivers, reader.recorded("nodes"))
-        is_needed = any(
-            is_open_driver(job) or may_have_died_with_its_node(job, deaths) for job in fold_jobs(known)
-        )
-        left = departures_in(reader.directories) if is_needed else []
-        return settle_jobs(known, left, deaths, self._ending, run_facts(self._view.places))
 
     def _settle(self, kind: str, known: Iterable[Row]) -> list[Row]:
         grouped: dict[str, list[Row]] = defaultdict(list)
@@ -240,11 +258,17 @@ class RunState:
         rows = [fold(kind, group) for group in grouped.values()]
         # Ray leaves the workers of a dead node alive for ever.
         nodes = self._table("nodes") if kind == "workers" else []
-        ends = {node["node_id"]: node["end_time_ms"] or 0 for node in nodes if node["state"] == "DEAD"}
+        ends = {
+            node["node_id"]: Cutoff(
+                node["end_time_ms"] or 0, NODE_LEFT if node_left(node["state_message"] or "") else NODE_DIED
+            )
+            for node in nodes
+            if node["state"] == "DEAD"
+        }
 
         def ending(node: str | None) -> Cutoff | None:
-            if node in ends and (self._ending is None or ends[node] < self._ending.time_ms):
-                return Cutoff(ends[node], NODE_DIED)
+            if node in ends and (self._ending is None or ends[node].time_ms < self._ending.time_ms):
+                return ends[node]
             return self._ending
 
         return [complete(kind, end_row(kind, row, ending(row.get("node_id")))) for row in rows]

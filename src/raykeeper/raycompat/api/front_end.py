@@ -19,7 +19,6 @@ from raykeeper.raycompat.process.install import find_ray
 from raykeeper.raycompat.state.schemas import Row
 
 _BUILD = "dashboard/client/build"
-_ONLY_LIVE_NODES = re.compile(rb'(filter\(\(?(?:\w+=>|function\(\w+\)\{return))"ALIVE"===\w+\.raylet\.state')
 
 # What the front end asks of services that an archive does not have. Each answer makes it show "none".
 FIXED_REPLIES: Mapping[str, Any] = {
@@ -33,6 +32,8 @@ FIXED_REPLIES: Mapping[str, Any] = {
     "timezone": None,  # It then takes the browser's.
     "usage_stats_enabled": reply(usageStatsEnabled=False, usageStatsPromptEnabled=False),
 }
+# Older front ends link to these whether or not profiling is on.
+PROFILERS = "(?:worker|task)/(?:traceback|cpu_profile|gpu_profile)|memory_profile"
 # The front end fails on a node that lacks these.
 _NO_STATISTICS = {
     "cpu": 0,
@@ -51,11 +52,6 @@ def find_front_end() -> Path | None:
     with contextlib.suppress(RaykeeperError):
         packages += find_ray().resolve().parent.parent.glob("lib/python*/*-packages/ray")
     return next((p / _BUILD for p in packages if (p / _BUILD / "index.html").is_file()), None)
-
-
-def offer_dead_nodes(script: bytes) -> bytes:
-    """The Logs tab offers only live nodes, which in an archive may be none. This lifts that one filter."""
-    return _ONLY_LIVE_NODES.sub(rb"\1!0", script)
 
 
 def node_for_front_end(row: Row, host: str | None, statistics: Row) -> dict[str, Any]:
@@ -119,9 +115,24 @@ def actor_for_front_end(row: Row, workers: Mapping[tuple[Any, Any], Row]) -> dic
     }
 
 
-def status_for_front_end(text: str | None) -> str | None:
-    """Old front ends cut the autoscaler's report at its headings, and go blank if one is missing."""
-    return text if text and "Node status" in text.partition("Resources")[0] and "Resources" in text else None
+def status_for_front_end(text: str | None, as_of: str | None = None) -> str | None:
+    """Old front ends cut the autoscaler's report at its headings, and go blank if one is missing.
+
+    `as_of` says when a report was made that may no longer hold.
+    """
+    if not (text and "Node status" in text.partition("Resources")[0] and "Resources" in text):
+        return None
+    if as_of is None:
+        return text
+    text = text.replace("Node status", f"Node status\n{as_of}", 1).replace(
+        "Resources", f"Resources\n{as_of}", 1
+    )
+    return re.sub(r"(?m)^(Active|Idle|Healthy|Pending):$", lambda found: f"Then {found[1].lower()}:", text)
+
+
+def with_its_log(task: Row, is_recorded: bool) -> Row:
+    """The front end offers a task's log only if Ray noted where that is, as it does not of a quick crash."""
+    return {**task, "task_log_info": {}} if is_recorded and task["task_log_info"] is None else task
 
 
 def events_by_job(events: Sequence[Row]) -> dict[str, list[Any]]:

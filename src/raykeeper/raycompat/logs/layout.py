@@ -43,6 +43,7 @@ _RUNTIME_ENV_SETUP = re.compile(r"runtime_env_setup-([0-9a-f]{8})\.log")
 _DAEMON = re.compile(r"(raylet|gcs_server)(?:\.(\d+))?\.(?:out|err)")
 _DASHBOARD_MODULE = re.compile(r"dashboard(?:_\w+Head)?(?:\.\d+)?\.log")
 _OTHER_OWN_LOGS = ("dashboard_agent.log", "log_monitor.log", RAY_START_LOG)
+MARKERS = (b":job_id:", b":actor_name:", b":task_name:")  # Ray's own lines in a worker's output.
 NO_JOB = "ffffffff"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import re
 import shlex
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,6 +24,11 @@ _FOREIGN = (
     *("RAYKEEPER_RUN", "RAYKEEPER_RUN_ADDRESS"),
 )
 _STACK_READER = "RAYKEEPER_STACK_READER"
+# Ray, a shell or raykeeper sets these anew for each run or job.
+_OF_THE_MOMENT = re.compile(
+    r"RAYKEEPER_(?:RUN|STACK_READER|JOB)\w*|BASH_FUNC_ray%%|_|SHLVL|OLDPWD|PWD"
+    r"|RAY_(?:ADDRESS|JOB_\w+|RAYLET_\w+|NODE_ID|TMPDIR|AUTH_TOKEN_PATH|\w+_PORT)"
+)
 _PROXIES = ("http_proxy", "https_proxy", "grpc_proxy", "all_proxy")
 
 
@@ -75,6 +81,14 @@ def path_with_shim(environ: Mapping[str, str]) -> str:
     if SHIM_DIR in path.split(os.pathsep) or os.pathsep in SHIM_DIR:
         return path
     return os.pathsep.join(filter(None, (SHIM_DIR, path)))  # An empty entry is the working directory.
+
+
+def users_own(environ: Mapping[str, str]) -> dict[str, str]:
+    """Without what would make two runs of one program look different."""
+    own = {name: value for name, value in environ.items() if not _OF_THE_MOMENT.fullmatch(name)}
+    for name in own.keys() & {"PATH", "PYTHONPATH"}:
+        own[name] = os.pathsep.join(one for one in own[name].split(os.pathsep) if not one.endswith("/shim"))
+    return {name: value for name, value in own.items() if value or name != "PYTHONPATH"}
 
 
 def stack_variables(environ: Mapping[str, str]) -> dict[str, str]:

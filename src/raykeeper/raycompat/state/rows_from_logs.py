@@ -36,9 +36,9 @@ def rows_from_log(name: str, labels: Mapping[str, str], node: str | None) -> Ite
 
 
 def drivers_in(logs: Iterable[tuple[str, Mapping[str, str], str | None]]) -> list[Row]:
-    """The `job_id` and `node_id` of each driver, from the name, labels and node of each log."""
+    """The `job_id`, `node_id` and `pid` of each driver, from the name, labels and node of each log."""
     return [
-        {"job_id": labels["job"], "node_id": node}
+        {"job_id": labels["job"], "node_id": node, "pid": labels.get("pid")}
         for name, labels, node in logs
         if "core-driver" in name and "job" in labels and node
     ]

@@ -74,9 +74,14 @@ class TaskRecord(Struct, omit_defaults=True, gc=False):
         if self.outcome != "FAILED":
             self.outcome = other.outcome or self.outcome
 
+    @property
+    def is_a_restart(self) -> bool:
+        """Whether it is an actor's constructor, run again. The GCS owns that, and reports no end of it."""
+        return self.attempt_number > 0 and self.task_id.startswith(creation_of(""))
+
     def as_its_worker_saw_it(self) -> TaskRecord:
         """With its end filled in, if neither its owner nor the dashboard has given an account of it."""
-        if self.outcome not in ENDS or self.type or self.state in ENDS:
+        if self.outcome not in ENDS or (self.type and not self.is_a_restart) or self.state in ENDS:
             return self
         error = "TASK_EXECUTION_EXCEPTION" if self.outcome == "FAILED" else None
         return msgspec.structs.replace(
@@ -90,6 +95,11 @@ _DERIVED = (*BRIEF_COLUMNS, "events", "start_time_ms", "end_time_ms")
 
 def job_of(task_or_actor_id: str) -> str:
     return task_or_actor_id[-8:]
+
+
+def creation_of(actor_id: str) -> str:
+    """The id of the task that made an actor."""
+    return "f" * 16 + actor_id
 
 
 def task_from_row(row: Row) -> TaskRecord:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import datetime
 from typing import Any
 
 from aiohttp import web
@@ -39,8 +40,14 @@ def metadata(request: web.Request, source: ServedRun, run: Selection) -> Row:
 
 @from_run
 def status(request: web.Request, source: ServedRun, run: Selection) -> Row:
-    recorded = _document(run, "cluster_status")
-    return reply(clusterStatus=status_for_front_end(recorded.get("clusterStatus")))
+    recorded = run.view.state().dated_document("cluster_status")
+    if recorded is None:
+        return reply(clusterStatus=None)
+    as_of = None
+    if (state := run.state) != "live":
+        when = f"{datetime.fromtimestamp(recorded.time).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+        as_of = f"As of {when}. The cluster has since {'ended' if state == 'ended' else 'gone silent'}."
+    return reply(clusterStatus=status_for_front_end(recorded.row.get("clusterStatus"), as_of))
 
 
 @from_run
@@ -60,18 +67,18 @@ def nodes(request: web.Request, source: ServedRun, run: Selection) -> Row:
 def node(request: web.Request, source: ServedRun, run: Selection) -> Row:
     own: list[Filter] = [("node_id", "=", request.match_info["node"])]
     for found in _nodes(run, own):
-        return reply("From the archive.", detail={**found, "actors": _actors(run, source, own)})
+        return reply("From the archive.", detail={**found, "actors": actors_in(run, source, own)})
     raise RefError(f"Run {run.id} has no node {request.match_info['node']}.")
 
 
 @from_run
 def actors(request: web.Request, source: ServedRun, run: Selection) -> Row:
-    return reply("From the archive.", actors=_actors(run, source, []))
+    return reply("From the archive.", actors=actors_in(run, source, []))
 
 
 @from_run
 def actor(request: web.Request, source: ServedRun, run: Selection) -> Row:
-    for found in _actors(run, source, [("actor_id", "=", request.match_info["actor"])]).values():
+    for found in actors_in(run, source, [("actor_id", "=", request.match_info["actor"])]).values():
         return reply("From the archive.", detail=found)
     raise RefError(f"Run {run.id} has no actor {request.match_info['actor']}.")
 
@@ -91,7 +98,7 @@ def _nodes(run: Selection, filters: list[Filter]) -> list[dict[str, Any]]:
     ]
 
 
-def _actors(run: Selection, source: ServedRun, filters: list[Filter]) -> dict[str, Any]:
+def actors_in(run: Selection, source: ServedRun, filters: list[Filter]) -> dict[str, Any]:
     state = run.view.state()
     workers = workers_by_process(state.rows("workers").rows)
     return {

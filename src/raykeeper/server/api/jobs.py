@@ -12,16 +12,17 @@ from aiohttp import WSCloseCode, web
 from raykeeper.archive.keys import RunKey
 from raykeeper.errors import RaykeeperError, RefError, UsageError
 from raykeeper.history.logfile import LogFile
-from raykeeper.history.selection import Selection
+from raykeeper.history.selection import LAST_LINES_LAG, Selection
 from raykeeper.json_codec import encode
+from raykeeper.raycompat.api.front_end_patches import LOG_TABS
 from raykeeper.raycompat.api.log_api import driver_log_name
 from raykeeper.raycompat.api.state_api import filled
+from raykeeper.raycompat.logs.layout import COMMAND_ERR, COMMAND_OUT
 from raykeeper.raycompat.state.schemas import Row, has_ended
 from raykeeper.server.api.served_run import Chunks, ServedRun, follow, from_run, send
 from raykeeper.server.gateway.proxy import accept, cut_off
 
 RUN_KEY = "raykeeper.run"
-_LAST_LINES_LAG = 6.0  # A job's end can reach the archive before its last lines do.
 
 
 def pick(jobs: Iterable[Row], name: str) -> Row | None:
@@ -36,7 +37,18 @@ def job_in(run: Selection, name: str) -> Row:
     job = pick(run.view.state().rows("jobs").rows, name)
     if job is None:
         raise no_such_job(name)
-    return filled("jobs", _with_node(run, job))
+    tabs = [] if job["submission_id"] else _log_tabs(Selection("job", job["job_id"], run.view))
+    return filled("jobs", _with_node(run, job)) | ({LOG_TABS: tabs} if tabs else {})
+
+
+def _log_tabs(job: Selection) -> list[Row]:
+    """Ray keeps no output of a plain driver. `run` does."""
+    titles = {COMMAND_OUT: "stdout", COMMAND_ERR: "stderr"}
+    return [
+        {"title": titles[log.name], "nodeId": log.node or log.place, "filename": log.name}
+        for log in sorted(job.output(), key=lambda log: not log.size)
+        if log.name in titles
+    ]
 
 
 def _with_node(run: Selection, job: Row) -> Row:
@@ -118,7 +130,7 @@ async def tail_into(
             if has_ended("jobs", job)
             else pick(run.view.state().rows("jobs").rows, job["submission_id"]) or job
         )
-        settled = has_ended("jobs", now) and time.time() - (now.get("end_time") or 0) / 1000 > _LAST_LINES_LAG
+        settled = has_ended("jobs", now) and time.time() - (now.get("end_time") or 0) / 1000 > LAST_LINES_LAG
         return driver_log(run, now), run.state == "live" and not settled
 
     decoder = _decoder()

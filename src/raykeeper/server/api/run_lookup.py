@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from raykeeper.archive.keys import RunKey
+from raykeeper.archive.keys import DELETED_JOB, RunKey
 from raykeeper.errors import RefError
-from raykeeper.history.archive import Archive, jobs_in, views_of
-from raykeeper.history.runview import RunView
+from raykeeper.history.archive import Archive, jobs_in
+from raykeeper.history.runview import RunView, each_view
 from raykeeper.history.selection import Selection
 from raykeeper.raycompat.state.schemas import Row
 from raykeeper.server.api.jobs import is_named, no_such_job
@@ -27,10 +28,11 @@ class ClusterHistory(NamedTuple):
 
     jobs: list[tuple[RunKey, Row]]  # Newest first.
     heads: Mapping[RunKey, ArchivedHead]
+    deleted: Collection[str] = ()  # The keys that mark jobs as deleted.
 
     def jobs_within(self, scope: ClusterScope) -> list[tuple[RunKey, Row]]:
         admitted = scope.admitted(self.heads)
-        return [(key, job) for key, job in self.jobs if key in admitted]
+        return [(key, job) for key, job in self.jobs if key in admitted and not self._is_deleted(key, job)]
 
     def jobs_in_doubt(self, scope: ClusterScope) -> list[tuple[RunKey, Row]]:
         """Those that the scope will admit unless their head, which was up a moment ago, is heard again."""
@@ -38,7 +40,16 @@ class ClusterHistory(NamedTuple):
             key: head if scope.needs_no_proof(key) else head.as_if_lost() for key, head in self.heads.items()
         }
         doubted = scope.admitted(heads) - scope.admitted(self.heads)
-        return [(key, job) for key, job in self.jobs if key in doubted]
+        return [(key, job) for key, job in self.jobs if key in doubted and not self._is_deleted(key, job)]
+
+    def _is_deleted(self, key: RunKey, job: Row) -> bool:
+        return bool(self.deleted) and deletion_key(key, job) in self.deleted
+
+
+def deletion_key(run: RunKey, job: Row) -> str:
+    """By its start too, since the id of a deleted job may be used again."""
+    name = f"{job.get('submission_id')} {int((job.get('start_time') or 0) // 1000)}"
+    return run.deleted_job(hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16])
 
 
 class RunFinder:
@@ -114,11 +125,15 @@ class RunFinder:
 
     def _past(self, archive: Archive) -> ClusterHistory:
         heads: dict[RunKey, ArchivedHead] = {}
+        listing = {
+            key: found for key, found in archive.listing().items() if self.cluster in (None, key.cluster)
+        }
+        deleted = {one.key for found in listing.values() for one in found if f"/{DELETED_JOB}" in one.key}
 
         def noting_heads() -> Iterator[RunView]:
-            for view in views_of(archive.store, self.cluster):
+            for view in each_view(archive.store, listing):
                 heads[view.key] = head_of(view.places, time.time())
                 yield view
 
         jobs = [(RunKey(job.pop("cluster"), job.pop("run")), job) for job in jobs_in(noting_heads())]
-        return ClusterHistory(jobs, heads)
+        return ClusterHistory(jobs, heads, deleted)

@@ -17,12 +17,14 @@ from raykeeper.history.selection import Selection
 from raykeeper.history.state.run_state import Page
 from raykeeper.json_codec import encode
 from raykeeper.raycompat.api import state_summaries
+from raykeeper.raycompat.api.front_end import with_its_log
 from raykeeper.raycompat.api.state_api import (
     DEFAULT_LIMIT,
     MOST_ROWS,
     brief,
     event_rows,
     filled,
+    id_asked_for,
     listing,
     parse_filters,
 )
@@ -30,7 +32,7 @@ from raykeeper.raycompat.state.schemas import Filter, Row, compile_filter
 from raykeeper.raycompat.state.tasks import BRIEF_COLUMNS
 from raykeeper.server.api.served_run import ServedRun, flag, json_reply, number
 
-_REPEATING_IDS = ("job_id", "task_id")
+_REPEATING_IDS = ("job_id", "task_id", "creator_job_id")
 _MOST_IN_A_TIMELINE = 100_000
 _MOST_SUMMARIES = 16
 _summaries: WeakKeyDictionary[RunView, dict[str, tuple[int, bytes]]] = WeakKeyDictionary()
@@ -115,7 +117,12 @@ def _page(run: Selection, kind: str, filters: Sequence[Filter], limit: int) -> P
         events = state.events()
         rows = event_rows(events, filters)
         return Page(len(events), len(rows), list(rows[:limit]))
-    return state.rows(kind, filters, limit)
+    page = state.rows(kind, filters, limit)
+    if kind == "tasks" and id_asked_for(kind, filters):
+        return page._replace(
+            rows=[with_its_log(row, state.task_log(row, "err") is not None) for row in page.rows]
+        )
+    return page
 
 
 def _briefs(run: Selection, kind: str, filters: Sequence[Filter]) -> Sequence[Row]:

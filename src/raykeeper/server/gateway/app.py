@@ -13,11 +13,12 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from raykeeper.archive.keys import check_cluster_name
+from raykeeper.archive.keys import RunKey, check_cluster_name
 from raykeeper.errors import UsageError
 from raykeeper.json_codec import encode
 from raykeeper.node.gateway_process import PROBE_PATH
 from raykeeper.raycompat.api.front_end import FIXED_REPLIES
+from raykeeper.raycompat.api.front_end_patches import offer_dead_nodes
 from raykeeper.raycompat.api.log_api import EMPTY_JOB_LOG, driver_log_name
 from raykeeper.raycompat.api.state_api import is_empty_listing
 from raykeeper.raycompat.state.schemas import Row, has_ended
@@ -32,12 +33,14 @@ from raykeeper.server.gateway.earlier_runs import EarlierRuns, HistoryCache, as_
 from raykeeper.server.gateway.fallback import ArchiveFallback
 from raykeeper.server.gateway.proxy import DashboardProxy, accept, hang_up, is_websocket, join, relay
 from raykeeper.server.gateway.scope import ClusterScope
+from raykeeper.server.gateway.viewed_jobs import ViewedJobs
 from raykeeper.server.listener import listen, serve, with_port
 from raykeeper.server.notices import plain_errors
 
 PATIENCE = 15.0
 _SHORT = 1000
 _LARGEST_SUBMISSION = 16 << 20
+_KEEP = {"Cache-Control": "private, max-age=86400"}
 _DATASETS = "api/data/datasets/{job}"
 
 
@@ -71,6 +74,9 @@ def create_gateway(
         "api/jobs/{job}/logs/tail": gateway.tail_job_log,
         "api/v0/logs": gateway.list_logs,
         LOG: gateway.get_log,
+        "api/v0/placement_groups": gateway.viewed.placement_groups,
+        "logical/actors": gateway.viewed.actors,
+        r"static/js/{name:main\.\w+\.js}": gateway.script,
         LIST: gateway.state,
         SUMMARY: gateway.state,
         "api/v0/{kind:tasks}/timeline": gateway.state,
@@ -79,6 +85,7 @@ def create_gateway(
         "logical/actors/{actor}": gateway.node_or_actor,
     }.items():
         app.router.add_get(f"/{path}", handler, allow_head=False)
+    app.router.add_delete("/api/jobs/{job}", gateway.delete_job)
     app.router.add_head(f"/{LOG}", _only_get)
     app.router.add_get(PROBE_PATH, _alive)
     if selector:
@@ -113,7 +120,9 @@ class _Gateway:
     def __init__(self, fallback: ArchiveFallback, cluster: str) -> None:
         self._fallback = fallback
         self._live, self._memory = fallback.live, fallback.memory
+        self._cluster = cluster
         self._earlier = EarlierRuns(fallback.memory, cluster)
+        self.viewed = ViewedJobs(fallback, self._earlier)
 
     async def list_jobs(self, request: web.Request) -> web.Response:
         answer, live = await self._live.ask(request, request.rel_url.raw_path_qs)
@@ -137,10 +146,34 @@ class _Gateway:
         async def recall(scope: ClusterScope) -> web.Response:
             source, job = await self._earlier.job(name, scope)
             taken = [job["submission_id"]] if name == source.tag(job.get("submission_id") or "") else []
-            return json_reply(as_archived(job, source.key, taken))
+            self.viewed.note(request, shown := as_archived(job, source.key, taken))
+            return json_reply(shown)
 
         response = await self._fallback.archived(request, recall)
         return answer if response is None else response
+
+    async def delete_job(self, request: web.Request) -> web.StreamResponse:
+        """Ray is always asked, so that it is Ray that refuses a stranger or a browser."""
+        name = request.match_info["job"]
+        _, live = await self._fallback.live_job(request, name)
+        async with await self._live.send(request, readable=True) as answer:
+            scope = await self._fallback.scope(request) if answer.status in (200, 404) else None
+            if scope and scope.session and live and answer.status == 200:
+                run = RunKey(self._cluster, scope.session)
+                await self._memory.recall(lambda: self._memory.delete(run, live))
+            elif scope and answer.status == 404:
+                found = await self._memory.recall(lambda: self._earlier.job(name, scope))
+                if found and found[1].get("submission_id"):
+                    await self._memory.delete(found[0].key, found[1])
+                    return json_reply({"deleted": True})
+            return await relay(request, answer)
+
+    async def script(self, request: web.Request) -> web.StreamResponse:
+        answer, _ = await self._live.ask(request, request.rel_url.raw_path_qs)
+        if answer.status != 200 or not isinstance(answer.body, bytes):
+            return answer
+        script = await asyncio.to_thread(offer_dead_nodes, answer.body)
+        return web.Response(body=script, content_type="text/javascript", headers=_KEEP)
 
     async def job_log(self, request: web.Request) -> web.StreamResponse:
         name = request.match_info["job"]

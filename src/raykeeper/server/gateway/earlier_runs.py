@@ -16,7 +16,7 @@ from raykeeper.errors import RaykeeperError, RefError, UsageError
 from raykeeper.raycompat.state.schemas import Row
 from raykeeper.server.api import jobs
 from raykeeper.server.api.jobs import marked
-from raykeeper.server.api.run_lookup import ClusterHistory, RunFinder
+from raykeeper.server.api.run_lookup import ClusterHistory, RunFinder, deletion_key
 from raykeeper.server.api.served_run import ServedRun, tag_in, tag_of
 from raykeeper.server.gateway.scope import ClusterScope
 
@@ -39,6 +39,7 @@ class HistoryCache:
         self.finder = finder
         self._say = say
         self._past = ClusterHistory([], {})
+        self._deleted: set[str] = set()  # By this gateway. A reading that was under way lacks them.
         self._reading: asyncio.Task[None] | None = None
         self._slow = self._down = False
 
@@ -57,10 +58,19 @@ class HistoryCache:
         if not (self._slow or self._down):
             await asyncio.wait([reading], timeout=_PROMPT)
             self._slow = self._slow or not reading.done()
-        return self._past.jobs_within(scope)
+        return self._known().jobs_within(scope)
 
     def jobs_in_doubt(self, scope: ClusterScope) -> list[tuple[RunKey, Row]]:
-        return self._past.jobs_in_doubt(scope)
+        return self._known().jobs_in_doubt(scope)
+
+    async def delete(self, run: RunKey, job: Row) -> None:
+        """No gateway shows it from now on. The archive keeps its logs."""
+        key = deletion_key(run, job)
+        await self.finder.archive.ask(lambda archive: archive.store.put(key, b""))
+        self._deleted.add(key)
+
+    def _known(self) -> ClusterHistory:
+        return self._past._replace(deleted={*self._past.deleted, *self._deleted})
 
     async def recall(self, attempt: Callable[[], Awaitable[T]]) -> T | None:
         """None if the archive does not hold it, or cannot be asked."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from aiohttp import web
 
+from raykeeper.server.pages.diff import diff_page
 from raykeeper.server.pages.files import files_page, output_redirect
-from raykeeper.server.pages.indexes import find_page, jobs_page, runs_page
+from raykeeper.server.pages.find import find_page
+from raykeeper.server.pages.indexes import cluster_redirect, jobs_page, runs_page
 from raykeeper.server.pages.rendering import asset, with_error_page
 from raykeeper.server.pages.run import run_page
 from raykeeper.server.pages.search import search_page
@@ -18,6 +20,9 @@ _PAGES = {
     "/jobs": jobs_page,
     "/find": find_page,
     "/search": search_page,
+    "/diff": diff_page,
+    "/runs{_:/?}": cluster_redirect,
+    "/runs/{cluster}{_:/?}": cluster_redirect,
     _RUN: run_page,
     _RUN + "/": run_page,
     _RUN + "/search": search_page,

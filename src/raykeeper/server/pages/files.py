@@ -7,9 +7,10 @@ from typing import Literal, get_args
 
 from aiohttp import web
 
+from raykeeper.diagnose.briefs.reading import brief_of
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.selection import Kind, Selection
-from raykeeper.raycompat.logs.layout import parse_log_name
+from raykeeper.raycompat.logs.layout import COMMAND_OUT, parse_log_name
 from raykeeper.server.pages.links import files_url, log_url
 from raykeeper.server.pages.log_text import LogText
 from raykeeper.server.pages.rendering import page
@@ -24,10 +25,19 @@ _PREAMBLE_BYTES = 512
 async def files_page(request: web.Request) -> web.Response:
     def show(run: Selection) -> web.Response:
         subject, hosts, words = _subject(request, run), machines(run), request.query.get("q", "")
-        logs = [log for log in subject.files() if mentions(words, log.id, hosts.get(log.node or log.place))]
+        is_output = request.query.get("only") == "output"
+        found = subject.output() if is_output else subject.files()
+        logs = [log for log in found if mentions(words, log.id, hosts.get(log.node or log.place))]
         files = paged(request, by_interest(logs))
         return page(
-            request, "files.html", run=run.run, kind=subject.kind, id=subject.id, files=files, machines=hosts
+            request,
+            "files.html",
+            run=run.run,
+            kind=subject.kind,
+            id=subject.id,
+            files=files,
+            machines=hosts,
+            is_output=is_output,
         )
 
     return await in_run(request, show)
@@ -41,8 +51,11 @@ async def output_redirect(request: web.Request) -> web.Response:
         logs = subject.output()
         # The viewer offers a process's other logs. Among several processes, only the user can choose.
         if len({(log.place, log.name.rpartition(".")[0]) for log in logs}) == 1:
-            return f"{log_url(_most_telling(logs))}#end"
-        return files_url(run.run, **({} if subject is run else {subject.kind: subject.id}))
+            # A command's stderr always has Ray's greeting, so it comes first only if the command failed.
+            is_well = logs[0].name == COMMAND_OUT and not _has_failed(subject)
+            return f"{log_url(_most_telling(logs[::-1] if is_well else logs))}#end"
+        own = {} if subject is run else {subject.kind: subject.id}
+        return files_url(run.run, only="output" if logs else None, **own)
 
     raise web.HTTPSeeOther(await in_run(request, address))
 
@@ -67,6 +80,12 @@ def _subject(request: web.Request, run: Selection) -> Selection:
             also_in = sites if kind == "worker" else frozenset()
             return Selection(kind, request.query[kind], run.view, also_in)
     return run
+
+
+def _has_failed(subject: Selection) -> bool:
+    run = brief_of(subject.view, may_examine=lambda: False)
+    own = (job for job in run.jobs if job.row["job_id"] == subject.id)
+    return next((job.brief for job in own), run.brief).outcome == "failed"
 
 
 def _task_output(task: Selection, attempt: str | None) -> str | None:

@@ -1,104 +1,151 @@
-"""The pages that span runs: the lists of runs and of jobs, and the box that takes any REF."""
+"""The lists of runs and of jobs, with their outcomes and causes."""
 
 from __future__ import annotations
 
-import shlex
-from dataclasses import dataclass
-from typing import get_args
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple, get_args
 
 from aiohttp import web
 
-from raykeeper.errors import RefError
+from raykeeper.diagnose.briefs.model import OUTCOMES, Brief, RunBrief
+from raykeeper.diagnose.briefs.reading import briefs_of
+from raykeeper.diagnose.briefs.tally import count_causes, failing_hosts
+from raykeeper.errors import RefError, UsageError
+from raykeeper.history.archive import Archive
 from raykeeper.history.model import State
-from raykeeper.history.overview import outcome_of
-from raykeeper.history.selection import Selection
+from raykeeper.history.overview import status_of
+from raykeeper.host.moments import parse_moment
 from raykeeper.server.async_archive import ARCHIVE
 from raykeeper.server.pages import table_rows
-from raykeeper.server.pages.links import output_url, run_url, with_query
+from raykeeper.server.pages.links import run_url, with_query
 from raykeeper.server.pages.rendering import page
 from raykeeper.server.pages.requests import mentions, paged
 
-_JOB_STATUSES = ("failed", "cut off", "running", "succeeded", "stopped", "pending")
 _WITH_FAILED_JOBS = "with failed jobs"
-_SEARCHED_COLUMNS = ("submission_id", "job_id", "entrypoint", "message", "cluster", "run")
+_AGES = ("1h", "12h", "1d", "7d", "30d")
+_SEARCHED_COLUMNS = ("submission_id", "job_id", "entrypoint", "message")
+_SECONDS_FOR_CAUSES = 5.0
+_MOST_CAUSES = 5
+
+
+class _Briefs(NamedTuple):
+    runs: Sequence[RunBrief]
+    unexamined: int
 
 
 async def runs_page(request: web.Request) -> web.Response:
-    archive = request.app[ARCHIVE]
-    runs = await archive.runs()
+    runs, unexamined = await request.app[ARCHIVE].cached("briefs", _read)
     cluster, state, words = (request.query.get(name, "") for name in ("cluster", "state", "q"))
+    since, outcome = _since(request), _outcome(request)
+    found = [
+        one
+        for one in runs
+        if cluster in ("", one.run.cluster)
+        and one.run.last_seen >= since
+        and mentions(words, one.run.cluster, one.run.id, *_words(one.brief), *one.run.facts.values())
+    ]
     chosen = [
-        run
-        for run in runs
-        if cluster in ("", run.cluster)
-        and (run.outcomes.get("FAILED") if state == _WITH_FAILED_JOBS else state in ("", run.state))
-        and mentions(words, run.cluster, run.id, *run.facts.values())
+        one
+        for one in found
+        if outcome in ("", one.brief.outcome)
+        and (_has_a_failure(one) if state == _WITH_FAILED_JOBS else state in ("", one.run.state))
     ]
     return page(
         request,
         "runs.html",
         runs=paged(request, chosen),
-        clusters=sorted({run.cluster for run in runs}),
+        clusters=sorted({one.run.cluster for one in runs}),
         states=(*get_args(State), _WITH_FAILED_JOBS),
-        location=archive.location,
+        location=request.app[ARCHIVE].location,
+        **_tally(request, [one.brief for one in found], [one.brief for one in chosen], unexamined),
     )
 
 
 async def jobs_page(request: web.Request) -> web.Response:
-    jobs = await request.app[ARCHIVE].cached("jobs page", lambda archive: archive.jobs())
+    runs, unexamined = await request.app[ARCHIVE].cached("briefs", _read)
     cluster, status, words = (request.query.get(name, "") for name in ("cluster", "status", "q"))
+    since, outcome = _since(request), _outcome(request)
+    found = [
+        job
+        for one in runs
+        for job in one.jobs
+        if cluster in ("", job.cluster)
+        and job.time >= since
+        and mentions(words, job.cluster, job.run, *_words(job.brief), *map(job.row.get, _SEARCHED_COLUMNS))
+    ]
+    found.sort(key=lambda job: (job.row["start_time"] or 0) / 1000 or job.time, reverse=True)
     chosen = [
         job
-        for job in jobs
-        if cluster in ("", job["cluster"])
-        and status.upper().replace(" ", "_") in ("", outcome_of(job))
-        and mentions(words, *(job.get(column) for column in _SEARCHED_COLUMNS))
+        for job in found
+        if outcome in ("", job.brief.outcome) and status.upper().replace(" ", "_") in ("", status_of(job.row))
     ]
     shown = paged(request, chosen)
-    rows = [table_rows.job(job["cluster"], job["run"], job) for job in shown.rows]
     return page(
         request,
         "jobs.html",
         jobs=shown,
-        rows=rows,
-        clusters=sorted({job["cluster"] for job in jobs}),
-        statuses=_JOB_STATUSES,
+        rows=list(map(table_rows.job, shown.rows)),
+        clusters=sorted({one.run.cluster for one in runs if one.jobs}),
+        **_tally(request, [job.brief for job in found], [job.brief for job in chosen], unexamined),
     )
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    ref: str
-    cluster: str
-    run: str
-    url: str
+async def cluster_redirect(request: web.Request) -> web.Response:
+    """What is left of a run's address when its end is cut off: a cluster, or else a run's own name."""
+    name = request.match_info.get("cluster", "")
+    runs = await request.app[ARCHIVE].runs()
+    if not name or any(run.cluster == name for run in runs):
+        raise web.HTTPSeeOther(with_query("/", cluster=name))
+    for run in (run for run in runs if run.id == name):
+        raise web.HTTPSeeOther(run_url(run.cluster, run.id))
+    raise RefError(f"The archive holds no cluster or run called {name!r}.")
 
 
-async def find_page(request: web.Request) -> web.Response:
-    # As on the command line, so that a candidate printed there can be pasted.
-    ref, _, within = (part.strip() for part in request.query.get("ref", "").partition(" --in "))
-    candidates: list[_Candidate] = []
-    if ref:
-        try:
-            target = await request.app[ARCHIVE].resolve(ref, _address, within or None)
-        except RefError as error:
-            candidates = [_candidate(arguments) for arguments in error.candidates]
-        else:
-            raise web.HTTPSeeOther(target)
-    status = 404 if ref and not candidates else 200
-    return page(request, "find.html", status, ref=ref, candidates=paged(request, candidates))
+def _read(archive: Archive) -> _Briefs:
+    """A page must answer soon. What it has no time for, the next one goes on with."""
+    deadline, skipped = time.monotonic() + _SECONDS_FOR_CAUSES, list[bool]()
+
+    def may_examine() -> bool:
+        skipped.append(is_late := time.monotonic() > deadline)
+        return not is_late
+
+    return _Briefs(briefs_of(archive.views(), may_examine=may_examine), sum(skipped))
 
 
-def _address(found: Selection) -> str:
-    if found.kind == "run":
-        return run_url(*found.view.key)
-    return output_url(*found.view.key, **{found.kind: found.id})
+def _tally(
+    request: web.Request, found: Sequence[Brief], chosen: Sequence[Brief], unexamined: int
+) -> dict[str, Any]:
+    counts = count_causes(chosen)
+    return {
+        "outcomes": OUTCOMES,
+        "ages": tuple(dict.fromkeys(filter(None, (*_AGES, request.query.get("since"))))),
+        "causes": counts[:_MOST_CAUSES] if any(one.failures > 1 for one in counts) else [],
+        "hosts": failing_hosts(found),
+        "unexamined": unexamined,
+    }
 
 
-def _candidate(arguments: str) -> _Candidate:
-    """From `CLUSTER/RUN`, or `ID --in CLUSTER/RUN`."""
-    first, *rest = shlex.split(arguments)
-    cluster, _, run = (rest[-1] if rest else first).partition("/")
-    if not rest:
-        return _Candidate(run, cluster, run, run_url(cluster, run))
-    return _Candidate(first, cluster, run, with_query("/find", ref=f"{first} --in {cluster}/{run}"))
+def _words(brief: Brief) -> tuple[str | None, ...]:
+    return brief.summary, *brief.hosts, *((brief.cause.id, brief.cause.likeness) if brief.cause else ())
+
+
+def _has_a_failure(run: RunBrief) -> bool:
+    return run.brief.outcome == "failed" or any(job.brief.outcome == "failed" for job in run.jobs)
+
+
+def _outcome(request: web.Request) -> str:
+    if (outcome := request.query.get("outcome", "")) not in ("", *OUTCOMES):
+        raise UsageError(f"`outcome` must be one of {', '.join(OUTCOMES)}, not {outcome!r}.")
+    return outcome
+
+
+def _since(request: web.Request) -> float:
+    text = request.query.get("since", "")
+    try:
+        return parse_moment(text, time.time()) if text else -math.inf
+    except (ValueError, OverflowError, OSError):
+        raise UsageError(
+            f"`since` must be an age such as 12h, or a time such as 03:10, not {text!r}."
+        ) from None

@@ -24,7 +24,7 @@ from raykeeper.wording import counted, duration_text, memory_text, size_text
 _TONES = {
     "good": ("succeeded",),
     "busy": ("live", "running"),
-    "warn": ("silent", "pending", "cut off", "warning"),
+    "warn": ("silent", "interrupted", "warning"),
     "bad": ("failed", "died", "failure"),
 }
 _LONGEST_GIST = 160

@@ -9,14 +9,17 @@ from typing import Generic, TypeVar
 
 from aiohttp import web
 
+from raykeeper.diagnose.briefs.reading import brief_of
 from raykeeper.errors import UsageError
+from raykeeper.history.launches import launch_of
 from raykeeper.history.outcomes import RUN_ENDED
 from raykeeper.history.overview import run_ending
 from raykeeper.history.selection import Selection
 from raykeeper.history.stacks import StackReport
 from raykeeper.history.state.run_state import RunState
-from raykeeper.history.timeline import TimelineEvent, timeline
+from raykeeper.history.timeline import TimelineEvent, timeline, with_deaths
 from raykeeper.raycompat.state.schemas import Row, has_ended
+from raykeeper.records.launches import Launch
 from raykeeper.server.pages import table_rows
 from raykeeper.server.pages.charts import lay_out
 from raykeeper.server.pages.files import by_interest, machines
@@ -59,8 +62,9 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
         return _List([] if show else notable[:FIRST_ROWS], total or len(rows), total or len(notable))
 
     key, state, story = selection.view.key, selection.view.state(), timeline(selection)
-    jobs = [table_rows.job(*key, row) for row in state.rows("jobs").rows]
-    jobs.sort(key=lambda job: job.started, reverse=True)
+    verdict, brief = explain(selection), brief_of(selection.view, jobs=state.settled_jobs())
+    story = with_deaths(story, verdict.deaths)
+    jobs = list(map(table_rows.job, brief.jobs))
     needed = (number_in(request, "page") or 1) * PAGE_ROWS if show == "tasks" else FIRST_ROWS
     failed = state.rows("tasks", [("state", "=", "FAILED"), ("error_type", "!=", RUN_ENDED)], needed)
     cut_off = state.rows("tasks", [("error_type", "=", RUN_ENDED)], needed - len(failed.rows))
@@ -77,7 +81,9 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
         "run.html",
         run=selection.run,
         show=show,
-        verdict=None if show else explain(selection),
+        brief=brief.brief,
+        launch=None if show else launch_of(selection.view, None) or _last_launch(selection),
+        verdict=None if show else verdict,
         chart=lay_out(story),
         machines={**machines(selection), **{life.node: life.host or life.ip for life in story.lives}},
         damage=state.damage(),
@@ -94,6 +100,12 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
         stack_groups=[shown_group(group, whole=bool(show)) for group in groups.rows],
         files=_List([] if show else by_interest(files)[:FIRST_ROWS], len(files), len(files)),
     )
+
+
+def _last_launch(selection: Selection) -> Launch | None:
+    """Only if it is the run's one job: the page lists the commands of several."""
+    jobs = selection.view.state().settled_jobs()
+    return launch_of(selection.view, jobs[0]) if len(jobs) == 1 else None
 
 
 def _ended(state: RunState, kind: str) -> list[Row]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -24,6 +25,9 @@ from raykeeper.server.search_process.searcher import SEARCHER, SearchResults
 
 _MOST_CONTEXT = 5
 _SYNTAXES = {"fixed": "Plain text", "extended": "Regex (grep -E)", "basic": "Basic regex (grep)"}
+_COLOURS = "(\x1b\\[[0-9;]*m)*"
+# A colour begins and ends between these. Within a word it would cost every search its speed.
+_TOKEN = re.compile(r"\\r|\\x(?:0[1-8bcef]|1[0-9a-f])|[^\W_]+|.")
 _STATUSES = {"usage": 400, "busy": 429, "error": 500}
 
 
@@ -74,9 +78,10 @@ def _query(request: web.Request) -> Query:
     since, until = _time(asked, "since"), _time(asked, "until")
     if since is not None and until is not None and since > until:
         raise UsageError("`since` is later than `until`, so nothing could match. Swap them.")
+    syntax = cast("Syntax", asked.get("syntax") or "fixed")
     return Query(
-        asked["q"],
-        syntax=cast("Syntax", asked.get("syntax") or "fixed"),
+        _as_shown(asked["q"], whole_words="w" in asked) if syntax == "fixed" else asked["q"],
+        syntax="extended" if syntax == "fixed" else syntax,
         ignore_case="i" in asked,
         whole_word="w" in asked,
         invert="v" in asked,
@@ -88,6 +93,18 @@ def _query(request: web.Request) -> Query:
         since=since,
         until=until,
     )
+
+
+def _as_shown(text: str, *, whole_words: bool) -> str:
+    """A pattern for text as the viewer shows it: without colour codes, and with controls spelled out."""
+
+    def matching(token: str) -> str:
+        literal = re.sub(r"[][.(){}*+?|^$\\]", r"\\\g<0>", token)
+        is_spelled = len(token) > 1 and token[0] == "\\"
+        return f"({literal}|{token.encode().decode('unicode_escape')})" if is_spelled else literal
+
+    lines = (_COLOURS.join(map(matching, _TOKEN.findall(line))) for line in text.split("\n"))
+    return "\n".join((_COLOURS if whole_words else "") + line for line in lines)
 
 
 def _time(asked: Mapping[str, str], name: str) -> float | None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass
 
-from raykeeper.history.overview import outcome_of
+from raykeeper.diagnose.briefs.model import Brief, JobBrief
+from raykeeper.history.outcomes import NODE_LEFT
 from raykeeper.raycompat.logs.failures import is_intended
 from raykeeper.raycompat.state.schemas import Row
 from raykeeper.server.pages.links import dashboard_url, output_url
@@ -18,11 +18,9 @@ class JobRow:
     id: str
     cluster: str
     run: str
-    status: str
+    brief: Brief
     entrypoint: str
-    message: str
     started: float
-    took: float | None
     log_url: str
     dashboard_url: str
 
@@ -40,22 +38,18 @@ class EndedRow:
     intended: bool = False
 
 
-def job(cluster: str, run: str, row: Row) -> JobRow:
-    kind = "submission" if row.get("submission_id") else "job"
-    name, status = row.get(f"{kind}_id") or "", outcome_of(row)
-    started, ended = ((row.get(key) or 0) / 1000 for key in ("start_time", "end_time"))
-    ended = ended or (time.time() if status == "RUNNING" else 0)
+def job(job: JobBrief) -> JobRow:
+    kind = "submission" if job.row.get("submission_id") else "job"
+    name = job.row.get(f"{kind}_id") or ""
     return JobRow(
         id=name,
-        cluster=cluster,
-        run=run,
-        status=_words(status),
-        entrypoint=row.get("entrypoint") or "",
-        message="" if status in ("SUCCEEDED", "RUNNING") else row.get("message") or "",
-        started=started,
-        took=ended - started if started and ended else None,
-        log_url=output_url(cluster, run, **{kind: name}),
-        dashboard_url=dashboard_url(cluster, run, "jobs", name),
+        cluster=job.cluster,
+        run=job.run,
+        brief=job.brief,
+        entrypoint=job.row.get("entrypoint") or "",
+        started=(job.row.get("start_time") or 0) / 1000,
+        log_url=output_url(job.cluster, job.run, **{kind: name}),
+        dashboard_url=dashboard_url(job.cluster, job.run, "jobs", name),
     )
 
 
@@ -97,7 +91,7 @@ def dead_worker(cluster: str, run: str, row: Row, run_ended: str) -> EndedRow:
         kind=_words(exit_type),
         message=message,
         log_url=output_url(cluster, run, worker=row["worker_id"]),
-        intended=is_intended(exit_type) if exit_type else message in ("", run_ended),
+        intended=is_intended(exit_type) if exit_type else message in ("", run_ended, NODE_LEFT),
     )
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from raykeeper.diagnose.ends.node_deaths import ORDINARY_ENDS
 from raykeeper.diagnose.model import Finding, Quote
 from raykeeper.diagnose.report import where
 from raykeeper.diagnose.why import why
@@ -16,10 +17,12 @@ from raykeeper.history.model import Gap
 from raykeeper.history.record_streams import host_samples, recorded_exits
 from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Selection
+from raykeeper.raycompat.process.daemons import DASHBOARD
 from raykeeper.server.pages.charts import MemoryPlot, plot_memory
 from raykeeper.server.pages.links import log_url
 
 MOST_FINDINGS = 10
+_NO_DEATHS = (*ORDINARY_ENDS, "preemption", "interrupted", "slurm-time-limit", "slurm-cancelled")
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +56,7 @@ class ShownVerdict:
     left_out: int = 0
     unseen: Sequence[Gap] = ()
     error: str | None = None
+    deaths: Mapping[str, str] = field(default_factory=dict)  # How each node died, of those that did.
 
 
 # An entry goes when the archive closes its run, so it must not refer to that run.
@@ -84,7 +88,14 @@ def _explain(selection: Selection) -> ShownVerdict:
     ]
     listed = set(selection.gaps())
     unseen = [gap for gap in verdict.gaps if gap not in listed and gap.reason != "damage"]
-    return ShownVerdict(findings, len(verdict.findings) - len(findings), unseen)
+    deaths = {
+        node: found.summary
+        for found in reversed(verdict.findings)
+        if found.level == "node" and found.cause not in _NO_DEATHS and found.part != DASHBOARD
+        for node in (found.node, *found.nodes)
+        if node
+    }
+    return ShownVerdict(findings, len(verdict.findings) - len(findings), unseen, deaths=deaths)
 
 
 def _cite(quote: Quote, logs: Mapping[str, LogFile]) -> EvidenceLink:

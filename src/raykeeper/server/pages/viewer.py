@@ -16,14 +16,16 @@ from markupsafe import Markup
 from raykeeper.errors import RaykeeperError, RefError
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
-from raykeeper.history.selection import Selection
+from raykeeper.history.model import State
+from raykeeper.history.selection import LAST_LINES_LAG, Selection
 from raykeeper.raycompat.logs.layout import logical_name, parse_log_name
 from raykeeper.server.async_archive import ARCHIVE
 from raykeeper.server.pages.ansi import AnsiRenderer
 from raykeeper.server.pages.links import log_url, with_query
 from raykeeper.server.pages.log_text import PAGE_BYTES, LogPage, LogText
-from raykeeper.server.pages.rendering import page, render
+from raykeeper.server.pages.rendering import clock, page, render
 from raykeeper.server.pages.requests import in_run, number_in
+from raykeeper.wording import size_text
 
 _PARTS_BEFORE_PLACE = ("/", "runs", "cluster", "run", "files")
 _MOST_RELATED = 6
@@ -74,7 +76,7 @@ def _show(request: web.Request, run: Selection) -> web.Response:
         run=run.run,
         log=log,
         node=next((node for node in run.view.nodes([directory.place]) if node.id == log.node), None),
-        state=directory.place.state(time.time()),
+        state=_state_of(run, directory, log),
         related=_related(log, directory.logs),
         gaps=[gap for gap in directory.gaps() if gap.file is None or logical_name(gap.file)[0] == log.name],
         damage=list(dict.fromkeys(text.damage)),
@@ -112,8 +114,23 @@ def _news(request: web.Request, run: Selection) -> dict[str, object]:
         "html": render("rows.html", rows=_rows(text, excerpt)),
         "next": _next_news(log, text, excerpt),
         "more": excerpt.end < text.size,
-        "state": directory.place.state(time.time()),
+        "state": _state_of(run, directory, log),
+        "size": size_text(log.size),
+        "written": clock(log.modified),
     }
+
+
+def _state_of(run: Selection, directory: LogDirectory, log: LogFile) -> State:
+    """A log ends with its job or its worker, which may be long before its node does."""
+    state = directory.place.state(time.time())
+    if state != "live":
+        return state
+    if "submission" in log.labels:
+        return Selection("submission", log.labels["submission"], run.view).state
+    rows = run.view.state().get("workers", log.labels["worker"]) if "worker" in log.labels else []
+    ends = [row["end_time_ms"] / 1000 for row in rows if not row["is_alive"] and row["end_time_ms"]]
+    is_over = ends and time.time() - ends[0] > LAST_LINES_LAG and not directory.backlog([log])
+    return "ended" if is_over else state
 
 
 def _next_news(log: LogFile, text: LogText, excerpt: LogPage) -> str:

@@ -45,14 +45,25 @@ async function poll(mine) {
     if (mine !== turn) return;
     if (news.html !== lastHtml) append(news); // Else the same unfinished line, or nothing.
     lastHtml = news.html;
+    for (const size of document.querySelectorAll("#size, .tabs [aria-current] small")) size.textContent = news.size;
+    document.getElementById("written").textContent = news.written;
     if (news.more) wait = 50;
-    else if (news.state === "ended") return setFollowing(false, "The log has ended.");
+    else if (news.state === "ended") return end();
     note.textContent = news.state === "silent" ? "Its collector is silent. Waiting for it…" : "Following…";
   } catch (error) {
     if (mine !== turn) return;
     note.textContent = `Could not get more (${error.message}). Trying again…`;
   }
   setTimeout(() => mine === turn && poll(mine), wait);
+}
+
+function end() {
+  const badge = document.querySelector("#state .badge");
+  badge.className = "badge plain";
+  badge.textContent = "ended";
+  document.getElementById("so-far")?.remove();
+  button.hidden = true;
+  setFollowing(false, "The log has ended.");
 }
 
 function setFollowing(on, why = "") {

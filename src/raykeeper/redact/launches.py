@@ -1,0 +1,64 @@
+"""Masks a command line and its environment for the record of what ran."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+from raykeeper.redact.masker import RecordMasker
+from raykeeper.redact.names import MASK, Secrecy, holds_secret, is_harmless_variable, looks_random, secrecy
+
+CODE = "[code]"
+_LONGEST_COMMAND, _LONGEST_VALUE = 8000, 1000
+# The settings of the libraries whose failures `why` knows, and of Python.
+_SETTINGS = re.compile(
+    r"(?:NCCL|GLOO|CUDA|CUBLAS|CUDNN|TORCH|PYTORCH|VLLM|XLA|OMP|MKL|MALLOC|UCX|FI|HSA|TUNE)_\w+|PYTHON[A-Z]+"
+    r"|LD_PRELOAD|VIRTUAL_ENV|CONDA_DEFAULT_ENV|HF_HOME|HF_\w+_OFFLINE|WANDB_MODE|LC_ALL"
+    r"|SLURM_(?:JOB_PARTITION|JOB_NUM_NODES|CPUS_PER_TASK|MEM_PER_NODE|GPUS_ON_NODE)"
+)
+_NAME = re.compile(r"[A-Za-z_][\w.%-]{0,99}")
+_INLINE_CODE = re.compile(r"(python[\d.]*t?(?: -[A-Za-z]+)* -[A-Za-z]*c )(?s:.*)")
+_PYTHONS_OPTIONS = re.compile(r"python[\d.]*t?(?: -[A-Za-z]+)+$")
+_OPAQUE = re.compile(r"[A-Za-z0-9+_-]{16,}=*")
+
+
+def masked_command(argv: Sequence[str], environ: Mapping[str, str]) -> str:
+    masker, words = RecordMasker(environ), list[str]()
+    for before, word in zip(("", *argv), argv, strict=False):
+        name, is_set, value = word.partition("=")
+        if re.fullmatch("-[A-Za-z]*c", before) and _PYTHONS_OPTIONS.search(" ".join(words)):
+            word = CODE
+        elif (
+            before.startswith("-")
+            and "=" not in before
+            and not word.startswith("-")
+            and holds_secret(before, word)
+        ):
+            word = MASK
+        elif is_set and " " not in name and holds_secret(name, value):
+            word = f"{name}={MASK}"
+        # What has no telling name may still be a key.
+        word = _OPAQUE.sub(lambda found: MASK if looks_random(found[0]) else found[0], masker.text(word))
+        words.append(_INLINE_CODE.sub(rf"\1{CODE}", word))
+    quoted = (word if re.fullmatch(r"[\w@%+=:,./\[\]-]+", word) else shlex.quote(word) for word in words)
+    return _cut(masker.text(" ".join(quoted)), _LONGEST_COMMAND)
+
+
+def masked_variables(environ: Mapping[str, str]) -> dict[str, str | None]:
+    masker = RecordMasker(environ)
+    return {
+        name: _cut(masker.text(value), _LONGEST_VALUE) if _is_safe(name, value) else None
+        for name, value in sorted(environ.items())
+        if _NAME.fullmatch(name)
+    }
+
+
+def _is_safe(name: str, value: str) -> bool:
+    if secrecy(name) is not Secrecy.NONE:
+        return False
+    return is_harmless_variable(name, value) or bool(_SETTINGS.fullmatch(name) and not looks_random(value))
+
+
+def _cut(text: str, longest: int) -> str:
+    return text if len(text) <= longest else f"{text[:longest]}..."
