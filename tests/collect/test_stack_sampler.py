@@ -14,6 +14,7 @@ from raykeeper.collect.settings import CollectorSettings
 from raykeeper.collect.stacks.sampler import StackSampler
 from raykeeper.collect.stacks.stillness import ProcessReading, follow
 from raykeeper.host import processes
+from raykeeper.host.stacks import ThreadReading
 from raykeeper.records.stacks import SNAPSHOTS
 from tests.testbed.waiting import wait_until
 
@@ -108,3 +109,12 @@ def test_a_driver_that_cannot_be_read_stands_still_while_it_uses_no_cpu():
         track = follow(track, ProcessReading(now, 1, True, "", cpu_seconds=cpu_seconds, error="Denied."))
         stalled.append(bool(track.still_for(60)))
     assert stalled == [False, False, True, False, False]
+
+
+@pytest.mark.parametrize(("turns", "is_still"), [((5, 5, 5), True), ((5, 9, 14), False)])
+def test_a_consumer_that_is_fed_moves_although_it_is_always_met_at_its_queue(turns, is_still):
+    track = None
+    for now, count in zip((0, 30, 60), turns, strict=True):
+        thread = ThreadReading(1, "", True, (("/work/a.py", 3, "f"),), count, 0.0, on_lock=True)
+        track = follow(track, ProcessReading(now, 1, False, "train", (thread,)))
+    assert bool(track.still_for(60)) is is_still

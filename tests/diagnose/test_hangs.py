@@ -16,6 +16,8 @@ _CALLER = CodeFrame(f"{_SITE}/ray/_private/worker.py", 1, "main_loop")
 _GET = (CodeFrame(f"{_SITE}/ray/_private/worker.py", 9, "Worker.get_objects"),)
 _QUEUE = (CodeFrame("/usr/lib/python3.11/queue.py", 171, "Queue.get"),)
 _SOCKET = (CodeFrame("/usr/lib/python3.11/socket.py", 706, "readinto"),)
+_POOL = (CodeFrame("/usr/lib/python3.11/multiprocessing/pool.py", 765, "ApplyResult.wait"),)
+_BACKWARD = (CodeFrame(f"{_SITE}/torch/autograd/graph.py", 8, "_engine_run_backward"),)
 _ASLEEP, _SPINNING = {"asleep": 70.0}, {"cpu": 1.0}
 _LOCKED = {"inner": _QUEUE, "on_lock": True, **_ASLEEP}
 
@@ -24,10 +26,10 @@ def _collective(name="all_reduce"):
     return (CodeFrame(f"{_SITE}/torch/distributed/distributed_c10d.py", 5, name),)
 
 
-def _party(title, line=None, inner=(), *, rank=None, silent=70.0, **thread):
+def _party(title, line=None, inner=(), *, rank=None, silent=70.0, children=None, **thread):
     stack = (*inner, CodeFrame("/work/train.py", line, "f"), _CALLER) if line else (_CALLER,)
     threads = (ThreadSample(0, is_main=True, **{"still": 70.0, **thread}),)
-    sample = ProcessSample(1, title == "driver", title, rank, threads, silent=silent)
+    sample = ProcessSample(1, title == "driver", title, rank, threads, silent=silent, children=children)
     snapshot = StackSnapshot(_NOW, "stall", (sample,), (stack,))
     return party_of(ProcessStacks(sample, snapshot, "node", "host", f"{title}{rank or ''}", "01", rank), 60)
 
@@ -49,6 +51,7 @@ def _verdict(job):
         (_SPINNING, {"line": 7, **_LOCKED}, ("hang", "likely", 7)),
         (_ASLEEP, {}, ("hang", "likely", 9)),  # It has returned.
         (_ASLEEP, {"line": 7, "inner": _collective("barrier"), **_ASLEEP}, ("hang", "likely", 7)),
+        (_ASLEEP, {"line": 7, "inner": _BACKWARD, **_ASLEEP}, ("hang", "likely", 7)),
         (_ASLEEP, {"line": 7, **_ASLEEP}, ("hang", "possible", 7)),
         (_SPINNING, {"line": 7, **_SPINNING}, ("hang", "possible", 7)),
         (_ASLEEP, {"line": 7, "still": 0.0}, None),  # It evaluates.
@@ -73,6 +76,9 @@ def test_ranks_that_spin_on_a_result_of_nccls_wait_too():
     [
         ([_LOCKED], {}, ("hang", "likely", 7)),
         ([_ASLEEP], {}, ("hang", "possible", 7)),
+        ([_LOCKED | {"inner": _POOL, "children": 70.0}], {}, ("hang", "likely", 7)),
+        ([_LOCKED | {"inner": _POOL, "children": 0.0}], {}, ("hang", "possible", 7)),
+        ([_LOCKED | {"children": 0.0}], {}, ("hang", "likely", 7)),  # A helper such as wandb's.
         ([_SPINNING], {}, ("hang", "possible", 7)),
         ([{"silent": 3.0}], {}, None),
         ([{"inner": _SOCKET}], {}, None),
@@ -87,7 +93,9 @@ def test_one_long_call(workers, known, expected):
     assert _verdict(_job(*(_party("work", 7, **one) for one in workers), **known)) == expected
 
 
-def test_a_computation_is_never_timed_out():
+def test_a_computation_or_a_loop_is_never_timed_out():
+    assert judge(_job(_party("work", 7), _party("other", 8, **_ASLEEP))).stuck_since is None
+    assert judge(_job(_party("work", 7, _POOL, children=0.0, **_ASLEEP))).stuck_since is None
     assert judge(_job(_party("work", 7, **_SPINNING))).stuck_since is None
     assert judge(_job(_party("work", 7, **_ASLEEP))).stuck_since == _NOW - 70
 

@@ -8,12 +8,11 @@ import pytest
 
 from tests.testbed.machines import HOME
 from tests.testbed.slurm import slurm_cluster
-from tests.testbed.tools import PROJECT, Unavailable
+from tests.testbed.tools import libraries
 from tests.testbed.waiting import wait_until
 from tests.verdicts.hangs import NEED_TORCH, WAITS, start_programs, write_program
 from tests.verdicts.scoring import judge
 
-_LIBRARIES = PROJECT / ".tools/verdicts/libraries"
 _RUN = ("raykeeper", "run", "--object-store-memory=100000000", "--include-dashboard=false")
 _GLOO = """\
 import queue
@@ -32,12 +31,6 @@ TorchTrainer(loop, scaling_config=scaling, torch_config=TorchConfig(backend="glo
 
 def _json(machine, *words):
     return json.loads(machine.run("raykeeper", *words, "--json").stdout)
-
-
-def _torch():
-    if not (_LIBRARIES / "torch").exists():
-        raise Unavailable("torch is not installed. Run `make .tools/verdicts/libraries`.")
-    return str(_LIBRARIES.resolve())
 
 
 def _start(host, name, *options):
@@ -95,8 +88,8 @@ def test_a_signal_leaves_the_stacks_behind(network, to_group):
 @pytest.mark.long
 @pytest.mark.timeout(600)
 def test_hangs_are_named_in_90_s_and_after_a_power_loss_and_slow_jobs_are_not(network):
-    network.env.update(PYTHONPATH=_torch(), RAYKEEPER_ARCHIVE=str(network.shared / "archive"))
-    host, laptop = network.add("host", expose=[_torch()]), network.add("laptop")
+    network.env.update(PYTHONPATH=libraries(), RAYKEEPER_ARCHIVE=str(network.shared / "archive"))
+    host, laptop = network.add("host", expose=[libraries()]), network.add("laptop")
     # Those that are healthy first, so that they have had their 90 s too.
     truths = start_programs(host, sorted(WAITS, key=lambda name: WAITS[name].cause is not None), seed=1)
     assert set(NEED_TORCH) < {truth.name for truth in truths}
@@ -114,8 +107,10 @@ def test_hangs_are_named_in_90_s_and_after_a_power_loss_and_slow_jobs_are_not(ne
 @pytest.mark.long
 @pytest.mark.timeout(600)
 def test_the_rank_that_skipped_a_collective_is_named_after_slurms_time_limit(tmp_path):
-    with slurm_cluster(tmp_path / "network", expose=[_torch()]) as slurm:
-        slurm.network.env.update(PYTHONPATH=_torch(), RAYKEEPER_ARCHIVE=str(slurm.network.shared / "archive"))
+    with slurm_cluster(tmp_path / "network", expose=[libraries()]) as slurm:
+        slurm.network.env.update(
+            PYTHONPATH=libraries(), RAYKEEPER_ARCHIVE=str(slurm.network.shared / "archive")
+        )
         (slurm.network.shared / "train.py").write_text(_GLOO)
         job = slurm.submit(
             "raykeeper run -- python train.py", "--nodes=2", "--cpus-per-task=2", "--mem=4000", "--time=10"

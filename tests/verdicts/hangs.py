@@ -20,7 +20,7 @@ from tests.verdicts.recording import add_machine, users_network
 from tests.verdicts.truths import Truth, write_truths
 
 _HEAD = """\
-import asyncio, concurrent.futures, os, queue, socket, threading, time
+import asyncio, concurrent.futures, multiprocessing, os, queue, socket, threading, time
 import ray
 ray.init()
 def remote(code=None, **options):
@@ -82,6 +82,47 @@ WAITS = {
             def fill(self, me): return ray.get(helper.remote(me))
         buffer = Buffer.remote()
         wait(buffer.fill.remote(buffer))
+        """,
+        "hang",
+    ),
+    "peers_with_heartbeats": Wait(
+        """
+        @remote
+        class Peer:
+            def __init__(self): threading.Thread(target=self.beat, daemon=True).start()
+            def beat(self):
+                while True: print("alive"); time.sleep(5)
+            def weights(self): return 1
+            def sync(self, other):
+                time.sleep(2)
+                return ray.get(other.weights.remote())  # here
+        a, b = Peer.remote(), Peer.remote()
+        ray.get([a.weights.remote(), b.weights.remote()])
+        wait([a.sync.remote(b), b.sync.remote(a)])
+        """,
+        "hang",
+    ),
+    "blocks_its_loop": Wait(
+        """
+        @remote
+        def work(manager):
+            return ray.get(manager.status.remote())  # here
+        @remote
+        class Manager:
+            async def status(self): return 1
+            async def launch(self, me): return ray.get(work.remote(me))
+        manager = Manager.remote()
+        wait(manager.launch.remote(manager))
+        """,
+        "hang",
+    ),
+    "empty_queue": Wait(
+        """
+        from ray.util.queue import Queue
+        @remote
+        def consume(items):
+            items.get()  # here
+        wait(consume.remote(Queue()))
         """,
         "hang",
     ),
@@ -222,6 +263,22 @@ WAITS = {
         wait([mailbox.take.remote(), mailbox.feed.remote()])
         """,
         None,
+    ),
+    "fed_slowly": Wait(
+        """
+        def prefetch():
+            batches = queue.Queue()
+            def feed():
+                while True: time.sleep(2); batches.put(1)
+            threading.Thread(target=feed).start()
+            while batches.get(): pass
+        @remote
+        def train():
+            $fault
+        wait(train.remote())
+        """,
+        None,
+        ("multiprocessing.Pool(1).map(time.sleep, [1] * 9999, 1)", "prefetch()"),
     ),
     "idle": Wait(
         """

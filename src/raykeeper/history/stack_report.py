@@ -77,7 +77,9 @@ def heading_of(group: StackGroup) -> str:
     hosts = sorted({process.host for process, _ in members})
     where = ", ".join(hosts) if len(hosts) <= _MOST_NAMED else counted(len(hosts), "host")
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return f"{', '.join(names[:_MOST_NAMED])}{more} on {where}{state}"
+    threads = {thread.name for _, thread in members if not thread.is_main}
+    which = f", thread {min(threads)}" if len(threads) == 1 and min(threads) else ""
+    return f"{', '.join(names[:_MOST_NAMED])}{more} on {where}{which}{state}"
 
 
 def frame_lines(stack: Stack, *, whole: bool = False) -> Iterator[str]:

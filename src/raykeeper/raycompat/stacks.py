@@ -40,7 +40,13 @@ _COLLECTIVE = re.compile(
 )
 _TRAINS_REPORT = re.compile(r"ray/train/.*(?:train_fn_utils|session)\.py")
 _TRANSFER = re.compile(r"(?:socket|ssl|selectors|socketserver|subprocess)\.py|(?:http|urllib3?|asyncio)/")
-_SERVING = re.compile(r"ray/serve/")
+_CHILDREN = re.compile(r"multiprocessing/|subprocess\.py|concurrent/futures/|torch/utils/data/")
+_POLLS = re.compile(r"multiprocessing/")  # It wakes by a timer, and not because data has come.
+_SERVING = re.compile(r"ray/serve/(?:api|scripts)\.py")
+_STORING = re.compile(r"ray/train/.*storage\.py|pyarrow/|fsspec/")
+_AROUND_EVERY_METHOD = "ray/util/tracing/"  # Of an actor, whoever calls it.
+_EVENT_LOOP = "AsyncIO Thread"
+QUEUE_ACTOR = "_QueueActor"
 # The calls with which Ray's libraries watch over work, whether or not that moves.
 _HOUSEKEEPING = re.compile(
     r"\.(?:poll_status|check_health|ping|listen_for_change|get_next|__ray_ready__|record_\w+|get_node_\w+)$"
@@ -95,10 +101,43 @@ def guilty_frame(stack: Stack) -> CodeFrame | None:
     return next((frame for frame in own if not owner_of(frame.file)[0]), own[0] if own else None)
 
 
-def is_in_a_task(stack: Stack) -> bool:
+def is_in_a_task(stack: Stack, thread: str) -> bool:
     """Whether Ray called the code that it is in, unlike that of a thread which the code has started."""
+    if (guilty := guilty_frame(stack)) is None:
+        return False
+    callers = (owner_of(one.file) for one in stack[stack.index(guilty) :])
+    return is_event_loop(thread) or any(
+        owner == "ray" and not path.startswith(_AROUND_EVERY_METHOD) for owner, path in callers
+    )
+
+
+def is_event_loop(thread: str) -> bool:
+    """Whether it is the one thread on which all methods of an async actor run."""
+    return thread.startswith(_EVENT_LOOP)
+
+
+def is_in_an_executor(stack: Stack) -> bool:
+    return any(owner_of(frame.file)[1] == "concurrent/futures/thread.py" for frame in stack)
+
+
+def is_in_backward(stack: Stack) -> bool:
+    """There `DistributedDataParallel` waits for the other ranks' gradients."""
+    return any(owner_of(frame.file)[1].startswith("torch/autograd/") for frame in stack[:1])
+
+
+def is_at_rays_queue(stack: Stack) -> bool:
+    return any(owner_of(frame.file)[1] == "ray/util/queue.py" for frame in stack)
+
+
+def may_wait_for_a_child(stack: Stack) -> bool:
+    return any(_CHILDREN.match(owner_of(frame.file)[1]) for frame in _inside(stack))
+
+
+def _inside(stack: Stack) -> list[CodeFrame]:
+    """The frames that the user's innermost has called, or all if there is none."""
     guilty = guilty_frame(stack)
-    return guilty is not None and any(owner_of(one.file)[0] == "ray" for one in stack[stack.index(guilty) :])
+    is_users = guilty is not None and not owner_of(guilty.file)[0]
+    return list(itertools.takewhile(lambda frame: not is_users or frame != guilty, stack))
 
 
 def is_in_a_library(stack: Stack) -> bool:
@@ -109,19 +148,20 @@ def is_in_a_library(stack: Stack) -> bool:
 
 def wait_in(stack: Stack) -> tuple[Wait, str]:
     """What the innermost call waits for, as far as its frames tell, and the name of that call."""
-    guilty = guilty_frame(stack)
-    is_users = guilty is not None and not owner_of(guilty.file)[0]
-    inner = list(itertools.takewhile(lambda frame: not is_users or frame != guilty, stack))
+    inner = _inside(stack)
     paths = [(owner_of(frame.file)[1], frame.function.rpartition(".")[2]) for frame in inner]
     calls = [
         function
         for path, function in paths
         if _COLLECTIVE.match(path) or (function == "report" and _TRAINS_REPORT.match(path))
     ]
+    if calls and any(_STORING.match(path) for path, _ in paths):
+        return "", ""  # A `report` that is saving its checkpoint waits for no rank.
     if calls:
         return "collective", calls[-1]
     libraries = (owner for frame in inner if (owner := owner_of(frame.file)[0]) not in (PYTHON, "raykeeper"))
     if next(libraries, "") == "ray" and not any(_SERVING.match(path) for path, _ in paths):
         names = {function for _, function in paths}
         return "ray", "ray.get" if "get_objects" in names else "ray.wait" if "wait" in names else "Ray"
-    return ("transfer" if any(_TRANSFER.match(path) for path, _ in paths) else ""), ""
+    is_transfer = any(_TRANSFER.match(path) for path, _ in paths)
+    return ("transfer" if is_transfer and not any(_POLLS.match(path) for path, _ in paths) else ""), ""

@@ -48,6 +48,7 @@ class ProcessSample(msgspec.Struct, frozen=True, omit_defaults=True):
     cpu: float = 0.0  # With its children.
     silent: float = 0.0  # Seconds since it last printed.
     error: str = ""  # Why it has no threads.
+    children: float | None = None  # Of a worker that has any: seconds since one of them last ran.
     quiet: float = 0.0  # Of a driver that cannot be read: seconds for which it has hardly used the CPU.
 
 

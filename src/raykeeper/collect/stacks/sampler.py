@@ -205,10 +205,11 @@ def _unread(process: Process, is_driver: bool, title: str, why: str = "There was
 def _read(process: Process, is_driver: bool, title: str) -> ProcessReading | None:
     """None if it has ended."""
     pid = process.pid
-    cpu_seconds = 0.0
+    cpu_seconds, children = 0.0, [] if is_driver else _descendants_of(pid)
+    of_children = sum(map(processes.cpu_demand, children))
     try:
         known = psutil.Process(pid)
-        cpu_seconds = sum(known.cpu_times()[:4]) + (0 if is_driver else _cpu_of_children(pid))
+        cpu_seconds = sum(known.cpu_times()[:4]) + of_children
         threads = read_threads(pid)
         rank, given = rank_among(processes.open_files(pid)), known.environ().get("RANK", "")
     except (StackError, psutil.Error) as error:
@@ -221,14 +222,17 @@ def _read(process: Process, is_driver: bool, title: str) -> ProcessReading | Non
         with contextlib.suppress(OSError):
             printed = max(printed, os.stat(f"/proc/{pid}/fd/{stream}").st_mtime)
     silent = max(0.0, time.time() - max(printed, processes.start_time(process)))
-    return ProcessReading(time.monotonic(), pid, is_driver, title, tuple(threads), rank, cpu_seconds, silent)
+    reading = ProcessReading(
+        time.monotonic(), pid, is_driver, title, tuple(threads), rank, cpu_seconds, silent
+    )
+    return replace(reading, children_seconds=of_children if children else None)
 
 
-def _cpu_of_children(pid: int) -> float:
+def _descendants_of(pid: int) -> list[int]:
     """Not through psutil, which reads every process of the host to find them."""
     children: list[str] = []
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
             with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as listed:
                 children += listed.read().split()
-    return sum(processes.cpu_demand(child) + _cpu_of_children(child) for child in map(int, children))
+    return [one for child in map(int, children) for one in (child, *_descendants_of(child))]

@@ -25,6 +25,7 @@ class ProcessReading:
     cpu_seconds: float = 0.0
     silent: float = 0.0
     error: str = ""
+    children_seconds: float | None = None  # The CPU time of its descendants, if it has any.
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class ProcessTrack:
     reading: ProcessReading
     threads: Mapping[int, ThreadTrack] = field(default_factory=dict)
     cpu: float = 0.0
+    children_ran: float = 0.0
     quiet_since: float | None = None  # Under Yama, all that can be known of a driver from a shell.
 
     def still_for(self, seconds: float) -> set[tuple[int, int, float]]:
@@ -68,11 +70,13 @@ def follow(before: ProcessTrack | None, reading: ProcessReading) -> ProcessTrack
     threads = {}
     for thread in reading.threads:
         last = before.threads.get(thread.id) if before and before.reading.title == reading.title else None
-        if last is None or last.reading.frames != thread.frames:
+        used = thread.cpu_seconds - last.reading.cpu_seconds if last else 0.0
+        has_slept = last and thread.turns is not None and thread.turns == last.reading.turns and not used
+        # A wait without a timeout ends only when it is over, so one that has woken is another wait.
+        is_served = thread.on_lock and thread.turns is not None and not has_slept
+        if last is None or last.reading.frames != thread.frames or is_served:
             threads[thread.id] = ThreadTrack(thread, tuple(map(CodeFrame._make, thread.frames)), now, now)
             continue
-        used = thread.cpu_seconds - last.reading.cpu_seconds
-        has_slept = thread.turns is not None and thread.turns == last.reading.turns and not used
         asleep_since = last.asleep_since if has_slept else now
         threads[thread.id] = ThreadTrack(
             thread, last.stack, last.still_since, asleep_since, share(used, last.cpu)
@@ -81,7 +85,10 @@ def follow(before: ProcessTrack | None, reading: ProcessReading) -> ProcessTrack
     quiet_since = None
     if reading.is_driver and reading.error:
         quiet_since = before.quiet_since if before and before.quiet_since is not None and cpu < BUSY else now
-    return ProcessTrack(reading, threads, cpu, quiet_since)
+    ran = (
+        before.children_ran if before and before.reading.children_seconds == reading.children_seconds else now
+    )
+    return ProcessTrack(reading, threads, cpu, ran, quiet_since)
 
 
 def snapshot_of(
@@ -113,6 +120,7 @@ def snapshot_of(
                 round(track.cpu, 2),
                 round(reading.silent, 1),
                 reading.error,
+                None if reading.children_seconds is None else round(reading.time - track.children_ran, 1),
                 0.0 if track.quiet_since is None else round(reading.time - track.quiet_since, 1),
             )
         )

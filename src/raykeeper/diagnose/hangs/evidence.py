@@ -64,7 +64,9 @@ class StandstillReader:
             if gone.get(one.worker or "", math.inf) > min(until, time.time()) - stall / 2
         ]
         longest = max((party_of(one, stall).still for one in processes), default=0.0)
-        if not stall or longest < stall * _BRIEFEST:
+        # Whoever gives up within seconds leaves one sample, which is enough for a cycle.
+        has_a_waiter = any(party_of(one, 0).doing == "ray" for one in processes if not one.sample.is_driver)
+        if not stall or (longest < stall * _BRIEFEST and not (ended and has_a_waiter)):
             return None
         if is_brief := longest < stall * _WHOLE:
             stall = longest
@@ -95,6 +97,7 @@ class StandstillReader:
             is_brief=is_brief,
             has_ended=job.end.outcome != "running",
             has_failed=job.end.outcome == "failed",
+            was_interrupted=job.end.outcome == "interrupted",
             was_timed_out="stall_timeout" in self._facts,
             unread=[party_of(one, stall) for one in processes if one.sample.error],
         )

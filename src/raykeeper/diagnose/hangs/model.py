@@ -10,7 +10,15 @@ from raykeeper.diagnose.ends.exits import capital
 from raykeeper.diagnose.model import Quote
 from raykeeper.history.stack_report import frame_text, place_of
 from raykeeper.history.stacks import ProcessStacks
-from raykeeper.raycompat.stacks import guilty_frame, is_in_a_library, is_in_a_task, wait_in
+from raykeeper.raycompat.stacks import (
+    guilty_frame,
+    is_in_a_library,
+    is_in_a_task,
+    is_in_an_executor,
+    is_in_backward,
+    may_wait_for_a_child,
+    wait_in,
+)
 from raykeeper.records.stacks import BUSY, Stack, ThreadSample
 
 # `lock` has slept on a lock of the user's throughout. `call` is any other one call that uses no CPU.
@@ -48,6 +56,11 @@ class Party:
     def is_asleep(self) -> bool:
         """Then it cannot have gone round a loop between samples."""
         return self.thread is not None and self.thread.asleep >= self.long
+
+    @property
+    def may_be_working(self) -> bool:
+        """It computes, or wakes now and then, as in a loop that is always met at its slowest line."""
+        return self.doing == "busy" or (self.doing == "call" and not self.is_asleep)
 
     @property
     def is_silent(self) -> bool:
@@ -117,6 +130,7 @@ class Standstill:
     is_brief: bool = False  # It has not lasted a whole stall, and `stall_seconds` is what it has.
     has_ended: bool = False
     has_failed: bool = False
+    was_interrupted: bool = False
     was_timed_out: bool = False  # By `run --stall-timeout`.
     unread: Sequence[Party] = ()  # Their stacks could not be taken.
 
@@ -136,7 +150,14 @@ def party_of(process: ProcessStacks, stall_seconds: float) -> Party:
     if process.sample.is_driver:
         working = [one for one in threads if one[0].is_main or wait_in(one[1])[0] == "ray"]
     else:
-        working = [one for one in threads if is_in_a_task(one[1]) or wait_in(one[1])[0] == "collective"]
+        working = [
+            (thread, stack)
+            for thread, stack in threads
+            if is_in_a_task(stack, thread.name) or wait_in(stack)[0] == "collective"
+        ]
+        # Ray Data calls a class there, and so does `asyncio.to_thread`. A title with a dot is a method's.
+        if not working and "." in process.sample.title:
+            working = [one for one in threads if is_in_an_executor(one[1])]
     parties = [_party(process, long, thread, stack, threads) for thread, stack in working]
     order: Sequence[Doing] = ("collective", "moving", "busy", "call", "ray", "lock")
     return min(parties, key=lambda one: order.index(one.doing), default=Party(process, long, "idle"))
@@ -156,6 +177,12 @@ def _party(
     elif wait in ("ray", "collective"):
         doing = "ray" if wait == "ray" else "collective"
     elif max(thread.cpu, process.sample.cpu) >= BUSY:
+        doing = "busy"
+    elif is_in_backward(stack) and process.rank is not None and thread.asleep >= long:
+        doing, call = "collective", "backward"
+    elif (
+        may_wait_for_a_child(stack) and (children := process.sample.children) is not None and children < long
+    ):
         doing = "busy"
     elif thread.on_lock and thread.asleep >= long:
         # It may be waiting for one of the process's other threads.

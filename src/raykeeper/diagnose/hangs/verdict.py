@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
+from typing import Any
 
 from raykeeper.diagnose.hangs.model import Standstill
 from raykeeper.diagnose.hangs.resources import find_unplaced
@@ -24,6 +25,12 @@ _ENDED_BY = {
     "engine-stall": "The engine's timeout",
     "hang": "A timeout",
     "unschedulable": "A timeout",
+}
+_TIMED_OUT: dict[str, Any] = {
+    "summary": "`raykeeper run --stall-timeout` ended the command with SIGTERM, since a job was stuck.",
+    "fix": "If it was only slow, give `--stall-timeout` a longer time.",
+    "evidence": (),
+    "to_settle": None,
 }
 _RETOLD = ("hang", "unschedulable")
 
@@ -49,6 +56,8 @@ def with_hangs(
 ) -> list[Finding]:
     """A hang goes before what ended its job, unless it is only possible, and after what may have begun it."""
     ranked = list(findings)
+    if any(job.was_timed_out for job in jobs):
+        ranked = [replace(one, **_TIMED_OUT) if one.cause == "interrupted" else one for one in ranked]
     for job in reversed(jobs):
         if (found := judge(job)) is None or not wanted(found):
             continue
@@ -60,10 +69,11 @@ def with_hangs(
         if job.has_ended:
             summary = found.summary.replace(" It has been so for ", " It had been so for ")
             found = replace(found, summary=summary)
-        if found.certainty == "possible":
+        if found.certainty == "possible" and not (job.was_timed_out and found.stuck_since):
             ranked.insert(sum(one.outcome == "fatal" or one.cause in _RETOLD for one in ranked), found)
             continue
-        ender = "`--stall-timeout`" if job.was_timed_out else _ENDED_BY.get(end.cause) if end else None
+        ending = "interrupted" if end and end.cause in _RETOLD and job.was_interrupted else end and end.cause
+        ender = "`--stall-timeout`" if job.was_timed_out else _ENDED_BY.get(ending or "")
         if ender:
             found = replace(found, summary=f"{found.summary} {ender} then ended it.")
         found = replace(found, outcome="fatal" if job.has_ended else "unknown")

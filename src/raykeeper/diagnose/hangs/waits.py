@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import graphlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,10 +11,13 @@ from raykeeper.diagnose.ends.exits import finding
 from raykeeper.diagnose.hangs.model import NEARLY, OpenTask, Party, Standstill, sentence
 from raykeeper.diagnose.model import Certainty, Finding
 from raykeeper.history.stack_report import ranges_text
+from raykeeper.raycompat.stacks import QUEUE_ACTOR, is_at_rays_queue, is_event_loop, owner_of
+from raykeeper.raycompat.state.tasks import creation_of
 from raykeeper.wording import counted
 
 _MAY_BE_SLOW = "It may only be slow. See whether `raykeeper stacks` still shows this in a few minutes."
 _MAY_BE_WOKEN = "Something outside the job may yet wake it."
+_SHORTEST_CYCLE = 2.0  # Tasks are recorded a little after the fact.
 _DOING = {
     "lock": "waits on a lock, queue or event at {where}",
     "call": "is in one call at {where}",
@@ -38,7 +41,7 @@ def hang(
     return replace(
         finding("hang", certainty, guilty.name, sentence(summary), *quotes.values()),
         time=since,
-        stuck_since=None if guilty.doing == "busy" else since,
+        stuck_since=None if guilty.may_be_working else since,
         seen_at=guilty.process.snapshot.time,
         node=guilty.process.node,
         pid=guilty.process.sample.pid,
@@ -51,13 +54,18 @@ def hang(
 def find_cycle(job: Standstill) -> Finding | None:
     """A task in `ray.get` waits for its open children, and a queued call for those that occupy its actor."""
     waiting = {party.process.worker: party for party in job.parties if party.doing == "ray"}
-    tasks = {task.id: task for task in job.tasks if job.time - task.since >= job.stall_seconds * NEARLY}
+    open_tasks = [_behind_its_loop(task, waiting.get(task.worker)) for task in job.tasks]
+    oldest = max(job.stall_seconds * NEARLY, _SHORTEST_CYCLE)
+    tasks = {task.id: task for task in open_tasks if job.time - task.since >= oldest}
     children: dict[str | None, list[str]] = defaultdict(list)
     occupants: dict[str | None, list[str]] = defaultdict(list)
-    for task in job.tasks:
+    for task in open_tasks:
         children[task.parent].append(task.id)
         if task.state == "running" and task.actor:
             occupants[task.actor].append(task.id)
+    for task in open_tasks:
+        if task.actor and occupants[task.actor] == [task.id]:
+            children[task.id] += children[creation_of(task.actor)]  # Ray's parent of a coroutine's calls.
     waits_for = {
         task.id: occupants[task.actor] if task.state == "queued" else children[task.id]
         for task in tasks.values()
@@ -76,17 +84,25 @@ def find_cycle(job: Standstill) -> Finding | None:
     first = min(range(len(ring)), key=lambda at: (ring[at].state != "running", ring[at].since))
     ring = ring[first:] + ring[:first]
     parties = [waiting[task.worker] for task in ring if task.state == "running"]
+    namesakes = Counter(task.name for task in ring)
+    actors = list(dict.fromkeys(task.actor for task in ring if task.actor))
+    called = {
+        task.id: f"{task.name} of actor {actors.index(task.actor) + 1}"
+        if namesakes[task.name] > 1 and task.actor
+        else task.name
+        for task in ring
+    }
     steps = [
-        f"{task.name} waits at {waiting[task.worker].where} for {after.name}"
+        f"{called[task.id]} waits at {waiting[task.worker].where} for {called[after.id]}"
         if task.state == "running"
-        else f"{task.name} is queued behind {after.name}"
+        else f"{called[task.id]} is queued behind {called[after.id]}"
         for task, after in zip(ring, [*ring[1:], ring[0]], strict=True)
     ]
     is_proven = all(party.call == "ray.get" for party in parties) and all(
         task.state == "queued" or len(children[task.id]) == 1 for task in ring
     )
     running = [task for task in ring if task.state == "running"]
-    names = list(dict.fromkeys(f"{task.name} ({waiting[task.worker].where})" for task in running))
+    names = list(dict.fromkeys(f"{called[task.id]} ({waiting[task.worker].where})" for task in running))
     summary = (
         f"{' and '.join(names)} wait for each other"
         if len(names) > 1
@@ -95,7 +111,7 @@ def find_cycle(job: Standstill) -> Finding | None:
     return hang(
         "certain" if is_proven else "likely",
         parties[-1],
-        f"{summary}, so {ring[-1].name} can never start.",
+        f"{summary}, so {called[ring[-1].id]} can never start.",
         parties[:-1],
         cycle=tuple(steps),
         fix="Do not wait for an actor that is waiting for you. Pass the value as an argument, return the "
@@ -104,6 +120,17 @@ def find_cycle(job: Standstill) -> Finding | None:
         if is_proven
         else "One of them has other calls open, and may be waiting only for those.",
     )
+
+
+def _behind_its_loop(task: OpenTask, waiter: Party | None) -> OpenTask:
+    """An async actor has begun all its calls. But while one blocks the loop, the others are queued."""
+    if waiter is None or not (waiter.thread and is_event_loop(waiter.thread.name)):
+        return task
+    method = task.name.rpartition(".")[2]
+    is_its_own = any(
+        frame.function.rpartition(".")[2] == method for frame in waiter.stack if not owner_of(frame.file)[0]
+    )
+    return task if is_its_own else replace(task, state="queued")
 
 
 def _may_go_on(task: OpenTask, needs: Sequence[str], stuck: dict[str, list[str]]) -> bool:
@@ -141,6 +168,7 @@ def find_absent_rank(job: Standstill) -> Finding | None:
         too = f", like {counted(len(alike) - 1, 'other')}," if len(alike) > 1 else ""
         summary = f"{guilty.name}{too} {_doing(guilty)}, while {_waiting(rest[-1] if rest else odd)}."
         doubt = _MAY_BE_WOKEN if is_stuck else _MAY_BE_SLOW
+        fix = fix if is_stuck else "The others cannot go on until it joins them. See what that line is doing."
         return hang("likely" if is_stuck else "possible", guilty, summary, waiters, fix=fix, to_settle=doubt)
     if rest:
         summary = f"{odd[0].name} {_doing(odd[0])}, while {_waiting(rest[-1])}."
@@ -195,15 +223,18 @@ def find_blocked_call(job: Standstill) -> Finding | None:
         return None  # It prints, or may be going from task to task.
     is_awaited = any(party.process.sample.is_driver for party in waiters)
     if blocked and (is_awaited or all(party.doing == "lock" for party in blocked)):
-        guilty = min(blocked, key=lambda party: ("busy", "call", "lock").index(party.doing))
+        guilty = min(blocked, key=lambda party: (not party.may_be_working, party.doing == "lock"))
         is_stuck = guilty.doing == "lock" and is_awaited
         alike = sum(party.stack == guilty.stack for party in blocked) - 1
         too = f", like {counted(alike, 'other')}," if alike else ""
         waits = f", while {waiters[0].name} {_doing(waiters[0])}" if waiters else ""
+        actors = {task.actor for task in job.tasks if task.worker == guilty.process.worker} - {None}
+        queued = [task.name for task in job.tasks if task.state == "queued" and task.actor in actors]
+        behind = f" {queued[0]} is queued behind it." if queued else ""
         return hang(
             "likely" if is_stuck else "possible",
             guilty,
-            f"{guilty.name}{too} {_doing(guilty)}{waits}.",
+            f"{guilty.name}{too} {_doing(guilty)}{waits}.{behind}",
             [*waiters, *blocked],
             fix="See what that line waits for, and give it a timeout.",
             to_settle=_MAY_BE_WOKEN if is_stuck else _MAY_BE_SLOW,
@@ -221,7 +252,14 @@ def _all_wait(job: Standstill, waiters: Sequence[Party]) -> Finding | None:
         if task.state in ("running", "unplaced")
     ):
         return None
-    if awaiting := [task for task in running if seen[task.worker].doing == "idle"]:
+    awaiting = [task for task in running if seen[task.worker].doing == "idle"]
+    at_queues = [party for party in waiters if is_at_rays_queue(party.stack)]
+    if at_queues and all(task.name.startswith(QUEUE_ACTOR) for task in awaiting):
+        guilty = min(at_queues, key=lambda party: party.process.sample.is_driver)
+        summary = f"{guilty.name} waits on a `ray.util.queue` at {guilty.where}, and nothing else runs."
+        fix = "See what became of whatever should fill or empty that queue, and give the call a timeout."
+        return hang("likely", guilty, summary, waiters, fix=fix, to_settle=_MAY_BE_WOKEN)
+    if awaiting:
         waiter = f"{waiters[0].name} {_doing(waiters[0])}"
         summary = f"{awaiting[0].name} awaits something and runs no code, while {waiter}."
         fix = "Look at each `await` in it: a coroutine that waits has no stack to show."
