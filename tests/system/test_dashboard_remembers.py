@@ -41,7 +41,7 @@ def test_so_it_does_after_a_reboot_while_the_old_session_is_read_again(network):
     head = start_head(machine)
     submit(machine, 7)
     archive = f"--archive={head.archive}"
-    wait_until(lambda: "SUCCEEDED" in machine.run("raykeeper", "ls", "jobs", archive).stdout)
+    wait_until(lambda: "succeeded" in machine.run("raykeeper", "ls", "jobs", archive).stdout)
     machine.power_off()
     machine.power_on()
 

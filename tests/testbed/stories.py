@@ -38,7 +38,7 @@ def replace_the_heads_machine(network: Network, env: dict[str, str] | None = Non
     browse(laptop, f"http://{old_machine.ip}:8265")
     submit(old_machine, 7)
     jobs = ("raykeeper", "ls", "jobs", f"--archive={old.archive}")
-    wait_until(lambda: "SUCCEEDED" in laptop.run(*jobs).stdout, what="the job's outcome in the archive")
+    wait_until(lambda: "succeeded" in laptop.run(*jobs).stdout, what="the job's outcome in the archive")
     assert old.status()["restart_count"] == 0
     old_machine.power_off()
 
