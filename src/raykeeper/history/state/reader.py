@@ -80,7 +80,9 @@ class TaskTable:
 
     def count_without_owner(self) -> int:
         """The tasks of which only their workers have told."""
-        return sum(task.outcome is not None and not (task.type or task.is_a_restart) for task in self._tasks.values())
+        return sum(
+            task.outcome is not None and not (task.type or task.is_a_restart) for task in self._tasks.values()
+        )
 
     def attempts(self, task_id: str) -> list[TaskRecord]:
         keys = ((task_id, attempt) for attempt in sorted(self._attempts, reverse=True))
