@@ -19,6 +19,7 @@ from raykeeper.raycompat.process.options import StartOptions, private_head_optio
 from raykeeper.raycompat.process.ports import ports_spoken_for, ports_to_choose, start_arguments
 from raykeeper.raycompat.process.recognition import has_ray_start, ray_stop_arguments, temp_dir_of_start
 from raykeeper.raycompat.process.start_errors import daemon_logs, start_error, start_warnings
+from raykeeper.raycompat.shim.command_clusters import has_a_fallback
 
 
 def options(line: str) -> StartOptions:
@@ -172,10 +173,29 @@ def test_only_complaints_are_repeated_after_a_start() -> None:
         ('ray status || { echo "Run ray start first"; exit 1; }', False),
         ("echo run ray start first", False),
         ("python xray start", False),
+        ('ray_cli("start", "--head", "--num-cpus=1")', True),
+        ("cli start --port=1 --head", True),
+        ("while ray status >/dev/null; do sleep 1; done", True),
+        ("while ! ray status >/dev/null; do sleep 1; done", False),
     ],
 )
 def test_a_script_that_starts_ray_itself(script: str, expected: bool) -> None:
     assert has_ray_start(script) is expected
+
+
+@pytest.mark.parametrize(
+    ("handler", "more", "expected"),
+    [
+        ("except ConnectionError: pass", "", True),
+        ("except Exception: local()", "def local(): ray.init(num_cpus=1)", True),
+        ("except: local()", "def local(): ray.init(num_cpus=1)", True),
+        ("except Exception: log(); raise", "", False),
+        ("except KeyError: local()", "def local(): ray.init(num_cpus=1)", False),
+    ],
+)
+def test_a_program_that_starts_ray_if_it_finds_none(handler: str, more: str, expected: bool) -> None:
+    source = f"def connect(): ray.init(address='auto')\ntry:\n    connect()\n{handler}\n{more}".encode()
+    assert has_a_fallback([(source, 3), (source, 1)]) is expected
 
 
 @pytest.mark.parametrize(

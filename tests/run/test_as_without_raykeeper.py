@@ -207,6 +207,29 @@ def test_a_slow_filter_behind_the_command_finishes(runs: Runs) -> None:
     assert done.stdout.split() == [b"1", b"2", b"3", b"4", b"5", b"6"]
 
 
+@pytest.mark.parametrize("to_group", [True, False])
+def test_a_trainer_below_a_shell_finishes_its_checkpoint(runs: Runs, to_group: bool) -> None:
+    trainer = """
+        import signal, sys
+        def save(*_):
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit("told twice"))
+            sys.stdin.readline()
+            print("saved")
+            sys.exit()
+        signal.signal(signal.SIGTERM, save)
+        print("ready")
+        signal.pause()
+    """
+    front = runs.start("--", "bash", "-c", f"{shlex.join(runs.python(trainer))}; echo never")
+    assert read_line(front) == b"ready\n"
+
+    os.kill(-front.pid if to_group else front.pid, signal.SIGTERM)
+
+    assert b"Waiting up to 120 s" in front.stderr.readline()
+    assert front.communicate(b"\n", 60)[0] == b"saved\n"
+    assert front.returncode == -signal.SIGTERM
+
+
 def test_the_locale_is_the_users_and_not_pythons(runs: Runs) -> None:
     runs.environ = {
         name: value for name, value in runs.environ.items() if not name.startswith(("LC_", "LANG"))

@@ -202,9 +202,17 @@ def reap() -> dict[int, int]:
 
 def has_pending(pid: int, signum: int) -> bool:
     """Whether the signal was sent to a process that blocks it."""
+    return _is_in_mask(pid, b"ShdPnd:", signum)
+
+
+def handles(pid: int, signum: int) -> bool:
+    return _is_in_mask(pid, b"SigCgt:", signum)
+
+
+def _is_in_mask(pid: int, mask: bytes, signum: int) -> bool:
     with contextlib.suppress(OSError):
         for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
-            if line.startswith(b"ShdPnd:"):
+            if line.startswith(mask):
                 return bool(int(line.split()[1], 16) >> (signum - 1) & 1)
     return False
 

@@ -26,6 +26,7 @@ from raykeeper.raycompat.logs.layout import COMMAND_ERR, COMMAND_OUT
 from raykeeper.raycompat.process.environment import command_environment, joining_variables, past_proxies
 from raykeeper.raycompat.process.node_settings import NO_USAGE_STATS, node_settings
 from raykeeper.raycompat.process.options import StartOptions
+from raykeeper.run import stragglers
 from raykeeper.run.cluster import PrivateNode, StartedNode
 from raykeeper.run.command_nodes import CommandNodes, NodeOptions
 from raykeeper.run.command_process import CommandProcess
@@ -47,8 +48,6 @@ from raykeeper.run.workspace import Workspace
 from raykeeper.threads import in_background
 from raykeeper.wording import duration_text
 
-_LINGER_SECONDS = 0.5  # For whatever the command leaves running to end by itself.
-_FILTER_SECONDS = 10  # For one whose input has ended, as in `> >(gzip > log)`.
 _GRACE_SECONDS = 3
 _LAST_SECONDS = 0.3
 _STUCK_GRACE_SECONDS = 30
@@ -106,6 +105,7 @@ class Keeper:
         self._logs: dict[OutputStream, OutputLog] = {}
         self._relays: list[StreamCopier] = []
         self._last_signal: int | None = None
+        self._interrupt: SignalNotice | None = None
         self._failed = self._succeeded = self._was_terminated = False
 
     def run(self) -> int:
@@ -240,20 +240,27 @@ class Keeper:
         # Whoever pressed Ctrl-C knows why it ended.
         is_no_news = status in (0, -signal.SIGINT, -signal.SIGPIPE, 128 + signal.SIGINT)
         self._failed = not is_no_news and self._last_signal != signal.SIGINT
-        grace = self._workers.kill_deadline.within(_GRACE_SECONDS) if self._workers else _GRACE_SECONDS
-        processes.terminate(self._linger(), grace)
+        self._end_stragglers(status)
         return _TIMED_OUT if is_timed_out else status
 
-    def _linger(self) -> list[Process]:
-        """What the command has left running, once its filters have had time to finish."""
-        deadline = time.monotonic() + (0 if self._was_terminated else _FILTER_SECONDS)
-        left = processes.wait_for_exit(self._command_processes(), _LINGER_SECONDS)
-        while time.monotonic() < deadline and any(map(processes.input_has_ended, left)):
-            if signals := self._signals():
-                self._recording.patience.note(signals)
-                break
-            left = processes.wait_for_exit(self._command_processes(), _LINGER_SECONDS)
-        return left
+    def _end_stragglers(self, status: int) -> None:
+        def must_stop() -> bool:
+            self._recording.patience.note(signals := self._signals())
+            return self._inbox.front_is_gone or any(signum in INTERRUPTS for signum in signals)
+
+        within = self._workers.kill_deadline.within if self._workers else float
+        if not self._interrupt and -status in (signal.SIGTERM, signal.SIGHUP) and self._command_processes():
+            # The command may have died of it before the front could report it.
+            late = [one for one in self._inbox.receive_until(-status, 1) if one.signum == -status]
+            self._interrupt = late[0] if late else SignalNotice(-status, to_group=False)
+        left = stragglers.after_filters(self._command_processes, must_stop, waits=not self._was_terminated)
+        if left and self._interrupt:
+            seconds = within(stragglers.FAREWELL_SECONDS)
+            stragglers.wait_for_handlers(
+                left, self._interrupt, self._job_group, seconds, must_stop, self._say
+            )
+            left = self._command_processes()
+        processes.terminate(left, within(_GRACE_SECONDS))
 
     def _wait_for_news(self) -> None:
         workers = self._workers
@@ -290,6 +297,7 @@ class Keeper:
         if notice.signum in INTERRUPTS and _heeded([notice]):
             is_first = self._last_signal is None  # A second Ctrl-C must not wait.
             self._record_signal(notice.signum)
+            self._interrupt = notice
             if is_first:
                 is_late = notice.to_group or self._workers is not None
                 self._recording.collector.last_stacks(_STACKS_SECONDS, is_late=is_late)

@@ -20,7 +20,9 @@ _SCRIPT = re.compile(
 _RAY_START_COMMAND = re.compile(
     r"""(?mx) ^(?![ \t]*(?:echo|printf)[^|&;\n]*$) (?:[^#"'\n]|"[^"\n]*"|'[^'\n]*')*?
     (?: \bray\s+start\b | "?\$\{?RAY\w*\}?"?\s+start\b  # In a shell.
-      | ["']ray["'],\s*["']start["'] | (?<!print)\(f?["']ray\ start\b )  # In Python.
+      | ["']ray["'],\s*["']start["'] | (?<!print)\(f?["']ray\ start\b  # In Python.
+      | ["']start["'],\s*f?["']--(?:head|address)\b | \w\ start\ (?:-\S+\ )*--head\b  # Through a helper.
+      | \bwhile\s+ray\s+(?:status|health-check)\b )  # It waits for Ray to go, so as to start its own.
     """
 )
 _IN_LOGS = re.compile(rf"(/(?:.*/)?{SESSION_NAME.pattern})/{LOGS}/.+", re.DOTALL)

@@ -248,22 +248,38 @@ def _moved(address: Any, run: str) -> Any:
 
 def _has_a_fallback() -> bool:
     """Whether the caller is in a `try` or `with` that starts Ray, or expects this error, if it finds none."""
+    rays_own = tuple(f"{folder}/" for folder in sys.modules["ray"].__path__)
+    calls = []
+    for frame in traceback.extract_stack():
+        if frame.filename != __file__ and not frame.filename.startswith(rays_own):
+            with contextlib.suppress(OSError), open(frame.filename, "rb") as source:
+                calls.append((source.read(), frame.lineno or 0))
+    return has_a_fallback(calls)
+
+
+def has_a_fallback(calls: list[tuple[bytes, int]]) -> bool:
+    """`calls` are the source and the line of each frame. A handler may start Ray through any helper."""
     import ast
 
-    rays_own = tuple(f"{folder}/" for folder in sys.modules["ray"].__path__)
-    for frame in traceback.extract_stack():
-        if frame.filename == __file__ or frame.filename.startswith(rays_own):
-            continue
-        with contextlib.suppress(OSError, SyntaxError, ValueError), open(frame.filename, "rb") as source:
-            for node in ast.walk(ast.parse(source.read())):
-                if not isinstance(node, (ast.Try, ast.With)):
-                    continue
-                if node.lineno < (frame.lineno or 0) <= (node.body[-1].end_lineno or 0):
-                    said = "".join(map(ast.dump, node.handlers if isinstance(node, ast.Try) else node.items))
-                    if "id='ConnectionError'" in said or (
-                        isinstance(node, ast.Try) and "attr='init'" in said
-                    ):
-                        return True
+    trees = {}
+    for source, _ in calls:
+        with contextlib.suppress(SyntaxError, ValueError):
+            trees[source] = ast.parse(source)
+    inits = sum(ast.dump(tree).count("Name(id='ray', ctx=Load()), attr='init'") for tree in trees.values())
+    for source, line in calls:
+        for node in ast.walk(trees[source]) if source in trees else ():
+            if isinstance(node, (ast.Try, ast.With)) and node.lineno < line <= (
+                node.body[-1].end_lineno or 0
+            ):
+                is_try = isinstance(node, ast.Try)
+                said = "".join(map(ast.dump, node.handlers if isinstance(node, ast.Try) else node.items))
+                catches_it = re.search(r"id='(?:(?:Base)?Exception|OSError)'|ExceptHandler\(body", said)
+                if (
+                    "id='ConnectionError'" in said
+                    or (is_try and "attr='init'" in said)
+                    or (catches_it and inits > 1)
+                ):
+                    return True
     return False
 
 
