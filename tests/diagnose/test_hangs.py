@@ -100,6 +100,59 @@ def test_a_computation_or_a_loop_is_never_timed_out():
     assert judge(_job(_party("work", 7, **_ASLEEP))).stuck_since == _NOW - 70
 
 
+def _threaded(title, *threads):
+    """Each thread is its stack and its fields. The first is the main one."""
+    samples = tuple(
+        ThreadSample(at, is_main=not at, **{"still": 70.0, **fields})
+        for at, (_, fields) in enumerate(threads)
+    )
+    sample = ProcessSample(1, title == "driver", title, None, samples, silent=70.0)
+    snapshot = StackSnapshot(_NOW, "stall", (sample,), tuple(stack for stack, _ in threads))
+    return party_of(ProcessStacks(sample, snapshot, "node", "host", title, "01", None), 60)
+
+
+def _in(function, file, *lines):
+    inner = (CodeFrame(f"/usr/lib/python3.11/{file}", 1, function),) if function else ()
+    return (*inner, *(CodeFrame("/work/train.py", line, "f") for line in lines))
+
+
+_STUCK = {"on_lock": True, **_ASLEEP}
+_RESULT = _in("Future.result", "concurrent/futures/_base.py", 7)
+
+
+@pytest.mark.parametrize("helper", [_in("Thread.run", "threading.py"), _in("", "", 20)])
+def test_a_wait_for_a_thread_that_wakes_is_never_timed_out(helper):
+    found = judge(_job(_threaded("work", ((*_RESULT, _CALLER), _STUCK), (helper, {}))))
+    assert (found.certainty, found.stuck_since) == ("possible", None)
+
+
+@pytest.mark.parametrize(
+    ("threads", "expected"),
+    [
+        ([(_in("Queue.join", "queue.py", 7), _STUCK), (_in("Queue.get", "queue.py", 3), _STUCK)], 7),
+        ([(_RESULT, _STUCK), (_in("", "", 11), _STUCK), (_in("", "", 8, 13), _STUCK)], 8),
+        ([(_in("Event.wait", "threading.py", 7), _STUCK)], None),  # It keeps its actors alive.
+        ([(_in("Thread.join", "threading.py", 7), _STUCK), (_in("Queue.get", "queue.py", 3), _STUCK)], None),
+        ([(_RESULT, _STUCK), (_in("", "", 11), {})], None),
+    ],
+)
+def test_a_driver_that_waits_for_itself(threads, expected):
+    job = replace(_job(), parties=[_threaded("driver", *threads)])
+    assert _verdict(job) == (expected and ("hang", "likely", expected))
+
+
+def test_a_rank_that_raised_is_why_the_others_wait_at_the_rendezvous():
+    waiter = _party("Trainer.fit", 9, _collective("init_process_group"))
+    job = _job(waiter, _party("Trainer"), has_ended=True, has_failed=True)
+    common = {"jobs": ("01",), "time": _NOW - 75}
+    raised = replace(finding("user-exception", "likely", "", ""), workers=("Trainer",), **common)
+    killed = replace(finding("worker-killed", "certain", "", ""), outcome="fatal", jobs=("01",), time=_NOW)
+    ranked = with_hangs([killed, replace(raised, outcome="recovered")], [job], lambda _: True)
+    assert [(one.cause, one.outcome) for one in ranked] == [
+        (cause, "fatal") for cause in ("user-exception", "hang", "worker-killed")
+    ]
+
+
 def _task(name, state, parent=None):
     return OpenTask(name, name, state, _NOW - 70, "01", parent, name[0], name if state == "running" else None)
 

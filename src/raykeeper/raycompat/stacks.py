@@ -120,6 +120,16 @@ def is_in_an_executor(stack: Stack) -> bool:
     return any(owner_of(frame.file)[1] == "concurrent/futures/thread.py" for frame in stack)
 
 
+def is_a_loop_of_the_users(stack: Stack, thread: str) -> bool:
+    """An event loop that the program runs on a thread. Its coroutines have no frames, and nor has uvloop."""
+    return bool(stack) and not is_event_loop(thread) and all(owner_of(one.file)[0] == PYTHON for one in stack)
+
+
+def python_waits_in(stack: Stack) -> set[str]:
+    """The functions of Python's own that the user's innermost frame has called, as `Queue.join`."""
+    return {frame.function for frame in _inside(stack) if owner_of(frame.file)[0] == PYTHON}
+
+
 def is_in_backward(stack: Stack) -> bool:
     """There `DistributedDataParallel` waits for the other ranks' gradients."""
     return any(owner_of(frame.file)[1].startswith("torch/autograd/") for frame in stack[:1])

@@ -12,11 +12,13 @@ from raykeeper.history.stack_report import frame_text, place_of
 from raykeeper.history.stacks import ProcessStacks
 from raykeeper.raycompat.stacks import (
     guilty_frame,
+    is_a_loop_of_the_users,
     is_in_a_library,
     is_in_a_task,
     is_in_an_executor,
     is_in_backward,
     may_wait_for_a_child,
+    python_waits_in,
     wait_in,
 )
 from raykeeper.records.stacks import BUSY, Stack, ThreadSample
@@ -26,6 +28,7 @@ Doing = Literal["moving", "busy", "call", "lock", "ray", "collective", "idle"]
 # Nodes sample at different moments, so one may not yet have counted the whole stall that another has.
 NEARLY = 0.7
 _SPINNING = 0.5
+_FOR_A_THREAD = {"Future.result", "Thread.join", "as_completed"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Party:
     thread: ThreadSample | None = None
     stack: Stack = ()
     call: str = ""  # What it waits in, if that is Ray or a collective.
+    has_a_helper: bool = False  # It waits on a lock, while another thread of the program wakes now and then.
 
     @property
     def name(self) -> str:
@@ -60,7 +64,7 @@ class Party:
     @property
     def may_be_working(self) -> bool:
         """It computes, or wakes now and then, as in a loop that is always met at its slowest line."""
-        return self.doing == "busy" or (self.doing == "call" and not self.is_asleep)
+        return self.doing == "busy" or self.has_a_helper or (self.doing == "call" and not self.is_asleep)
 
     @property
     def is_silent(self) -> bool:
@@ -160,7 +164,13 @@ def party_of(process: ProcessStacks, stall_seconds: float) -> Party:
             working = [one for one in threads if is_in_an_executor(one[1])]
     parties = [_party(process, long, thread, stack, threads) for thread, stack in working]
     order: Sequence[Doing] = ("collective", "moving", "busy", "call", "ray", "lock")
-    return min(parties, key=lambda one: order.index(one.doing), default=Party(process, long, "idle"))
+    party = min(parties, key=lambda one: order.index(one.doing), default=Party(process, long, "idle"))
+    if party.doing == "lock" and python_waits_in(party.stack) & _FOR_A_THREAD:
+        # Its other threads are all stuck too, and the one that is deepest in the program says more.
+        others = [_party(process, long, *one, threads) for one in threads if one[0] is not party.thread]
+        locked = [one for one in others if one.doing == "lock" and _is_users(one.stack)]
+        return max(locked, key=lambda one: sum(_is_users((frame,)) for frame in one.stack), default=party)
+    return party
 
 
 def _party(
@@ -189,6 +199,11 @@ def _party(
         awake = [(one, its) for one, its in threads if not (one.on_lock and one.asleep >= long)]
         if any(wait_in(its)[0] == "transfer" and one.asleep < long and one.cpu for one, its in awake):
             doing = "moving"
+        elif any(
+            one.asleep < long and (_is_users(its) or is_a_loop_of_the_users(its, one.name))
+            for one, its in process.threads()
+        ):
+            return Party(process, long, doing, thread, stack, call, has_a_helper=True)
         elif not is_in_a_library(stack) and not any(_is_users(its) for _, its in awake):
             doing = "lock"
     return Party(process, long, doing, thread, stack, call)

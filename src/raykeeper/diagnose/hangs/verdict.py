@@ -11,7 +11,8 @@ from typing import Any
 from raykeeper.diagnose.hangs.model import Standstill
 from raykeeper.diagnose.hangs.resources import find_unplaced
 from raykeeper.diagnose.hangs.waits import find_absent_rank, find_blocked_call, find_cycle
-from raykeeper.diagnose.model import Finding
+from raykeeper.diagnose.model import Finding, least
+from raykeeper.diagnose.rules import CAUSES
 from raykeeper.wording import duration_text
 
 # How a job that hangs comes to its end.
@@ -63,7 +64,8 @@ def with_hangs(
             continue
         its = [one for one in ranked if not set(one.jobs).isdisjoint(job.ids) or not one.jobs]
         end = next((one for one in its if one.outcome == "fatal" and one.jobs), None)
-        if job.has_failed and end and end.cause not in _ENDED_BY and end.level != "node":
+        was_killed = end is not None and end.cause == "worker-killed" and not end.workers
+        if job.has_failed and end and end.cause not in _ENDED_BY and end.level != "node" and not was_killed:
             continue  # It got going again, and failed of something else.
         since = found.time or 0
         if job.has_ended:
@@ -74,16 +76,27 @@ def with_hangs(
             continue
         ending = "interrupted" if end and end.cause in _RETOLD and job.was_interrupted else end and end.cause
         ender = "`--stall-timeout`" if job.was_timed_out else _ENDED_BY.get(ending or "")
-        if ender:
+        if ender := "A signal" if was_killed and not ender else ender:
             found = replace(found, summary=f"{found.summary} {ender} then ended it.")
         found = replace(found, outcome="fatal" if job.has_ended else "unknown")
         causes = [
             one
             for one in its
-            if one.outcome != "recovered"
+            if (one.outcome != "recovered" or not set(found.workers[:1]).isdisjoint(one.workers))
             and one.cause not in _ENDED_BY
+            and not (was_killed and one is end)
             and -job.stall_seconds < (one.time or math.inf) - since < job.stall_seconds / 2
         ]
         retold = [one for one in its if one.cause in _RETOLD and (one.jobs or one.cause == found.cause)]
-        ranked = [*causes, found, *(one for one in ranked if one not in causes and one not in retold)]
+        rest = [one for one in ranked if one not in causes and one not in retold]
+        ranked = [*(_as_a_cause(one, found) for one in causes), found, *rest]
     return ranked
+
+
+def _as_a_cause(one: Finding, hang: Finding) -> Finding:
+    """The job did not get past an error of the worker that it then waited for."""
+    if one.outcome != "recovered":
+        return one
+    return replace(
+        one, outcome=hang.outcome, certainty=least(one.certainty, "likely"), fix=CAUSES[one.cause].fix
+    )

@@ -11,13 +11,14 @@ from raykeeper.diagnose.ends.exits import finding
 from raykeeper.diagnose.hangs.model import NEARLY, OpenTask, Party, Standstill, sentence
 from raykeeper.diagnose.model import Certainty, Finding
 from raykeeper.history.stack_report import ranges_text
-from raykeeper.raycompat.stacks import QUEUE_ACTOR, is_at_rays_queue, is_event_loop, owner_of
+from raykeeper.raycompat.stacks import QUEUE_ACTOR, is_at_rays_queue, is_event_loop, owner_of, python_waits_in
 from raykeeper.raycompat.state.tasks import creation_of
 from raykeeper.wording import counted
 
 _MAY_BE_SLOW = "It may only be slow. See whether `raykeeper stacks` still shows this in a few minutes."
 _MAY_BE_WOKEN = "Something outside the job may yet wake it."
 _SHORTEST_CYCLE = 2.0  # Tasks are recorded a little after the fact.
+_NEVER_IDLE = {"Queue.join", "Queue.put", "Future.result", "Barrier.wait", "Semaphore.acquire"}
 _DOING = {
     "lock": "waits on a lock, queue or event at {where}",
     "call": "is in one call at {where}",
@@ -190,7 +191,8 @@ def _waits_for_peers(party: Party, job: Standstill, has_culprit: bool) -> bool:
     if party.doing == "collective":
         is_in_ray = party.call in ("report", "barrier", "broadcast_from_rank_zero") and party.is_silent
         has_no_tasks = job.last_progress is not None and not job.has_progress
-        return party.is_asleep or party.is_spinning or (is_in_ray and has_no_tasks)
+        is_in_a_rendezvous = party.call == "init_process_group"  # That polls.
+        return party.is_asleep or party.is_spinning or ((is_in_ray or is_in_a_rendezvous) and has_no_tasks)
     # NCCL's calls return at once, so its ranks wait wherever they next need the result.
     is_held = party.doing in ("busy", "call") and (party.is_spinning or party.is_asleep)
     return has_culprit and is_held and party.process.rank is not None
@@ -239,7 +241,22 @@ def find_blocked_call(job: Standstill) -> Finding | None:
             fix="See what that line waits for, and give it a timeout.",
             to_settle=_MAY_BE_WOKEN if is_stuck else _MAY_BE_SLOW,
         )
-    return None if blocked or not is_awaited else _all_wait(job, waiters)
+    if blocked:
+        return None
+    return _all_wait(job, waiters) if is_awaited else _driver_alone(job)
+
+
+def _driver_alone(job: Standstill) -> Finding | None:
+    """A driver that only keeps its actors alive waits on an event, and one that serves waits for a queue."""
+    driver = next((party for party in job.parties if party.process.sample.is_driver), None)
+    if driver is None or driver.doing != "lock" or job.tasks or job.unread:
+        return None
+    calls = python_waits_in(driver.stack)
+    if calls and not calls & _NEVER_IDLE:
+        return None
+    summary = f"{driver.name} {_doing(driver)}, and nothing else in the job runs."
+    fix = "See which of its threads should end that wait, and give the call a timeout."
+    return hang("likely", driver, summary, [driver], fix=fix, to_settle=_MAY_BE_WOKEN)
 
 
 def _all_wait(job: Standstill, waiters: Sequence[Party]) -> Finding | None:
