@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from raykeeper.diagnose.evidence.jobs import before_another_programs_error
 from raykeeper.diagnose.evidence.model import THE_COMMAND, FailedStart, JobEvidence, RunEvidence, Statement
 from raykeeper.diagnose.findings import VerdictScope, diagnose, ending_of
 from raykeeper.diagnose.model import Quote
@@ -924,3 +925,26 @@ def test_a_job_that_had_failed_is_not_blamed_on_its_machine_being_switched_off_l
     failed = job(outcome="failed", end=120, node=ONE)
 
     assert causes(nodes=[node(ONE, silent=True, last_write=300)], jobs=[failed]) == ["unknown"]
+
+
+def test_the_task_whose_error_ended_a_job_is_fatal_when_it_alone_is_asked_about():
+    error = in_a_task("KeyError: 'label'")
+    failed = [tasks(RAISED, error=traceback("KeyError: 'label'") + error, workers=(DEAD,))]
+    evidence = {"tasks": failed, "jobs": [job(f"ray.exceptions.RayTaskError(KeyError): {error}")]}
+    of_its_worker = VerdictScope(wanted=lambda found: DEAD in found.workers)
+    assert (
+        verdict(of_its_worker, **evidence) == verdict(**evidence) == [("user-exception", "certain", "fatal")]
+    )
+
+
+@pytest.mark.parametrize(
+    ("between", "expected"),
+    [
+        ("", "OSError: first"),
+        ("\nDuring handling of it, another exception occurred:\n\n", "KeyError: second"),
+    ],
+)
+def test_a_script_is_not_given_the_error_of_the_next_one(between, expected):
+    text = traceback("OSError: first") + between + traceback("KeyError: second").replace("a.py", "/b.py")
+    own = before_another_programs_error(Passage.of("err", text), "python -u work/a.py --fast")
+    assert own.last(1).lines[0].text == expected

@@ -62,15 +62,23 @@ class _Tree:
 def diagnose(evidence: RunEvidence, question: VerdictScope | None = None) -> list[Finding]:
     question = question or VerdictScope()
     graph = build_graph(evidence)
-    trees = [
+    every = [tree for tree in _trees(graph, evidence, question) if _matters(tree, evidence, question)]
+    asked = [
         tree
-        for tree in _trees(graph, evidence, question)
-        if _matters(tree, evidence, question)
-        and any(
+        for tree in every
+        if any(
             question.wanted(one.finding)
             for one in (tree.root, *tree.members)
             if one is tree.root or one.kind != "job"
         )
+    ]
+    # A task's error that ended a job is told as that job's.
+    trees = asked + [
+        tree
+        for tree in every
+        if tree.ended
+        and not any(one is tree for one in asked)
+        and any(not one.ended and _is_part_of(one.root, tree) for one in asked)
     ]
     explained = {job.name for job, end in graph.ends if end.root.finding.cause != "unknown"}
     outcomes = {tree.root: _outcome(tree, explained, question) for tree in trees}

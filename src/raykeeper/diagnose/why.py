@@ -147,9 +147,14 @@ def _question(selection: Selection) -> VerdictScope:
         else rows
     )
     gone = max((row.get("end_time_ms") or math.inf for row in timed), default=math.inf) / 1000
+    # An error that reached the driver through Train or Serve names a rank or a deployment, and no worker.
+    known = selection.view.names().by_worker if selection.kind != "task" else {}
+    names = {" ".join(ref) for worker in workers if worker in known for ref in known[worker].refs}
+    its_jobs = {log.labels.get("job") for log in selection.files()}
     return VerdictScope(
         wanted=lambda found: (
             not (jobs.isdisjoint(found.jobs) and workers.isdisjoint(found.workers))
+            or not (found.workers or names.isdisjoint(found.names) or its_jobs.isdisjoint(found.jobs))
             or (
                 found.level == "node"
                 and (found.time or 0) <= gone + NOTICE

@@ -12,6 +12,7 @@ from raykeeper.history.jobs import SettledJob
 from raykeeper.redact.masker import RecordMasker
 
 _LONGEST_SUMMARY = 240
+_SIGNAL = re.compile(r"SIG[A-Z]+")
 _FOLDERS = re.compile(r"(?<![\w.])/\S{0,500}/(?=[^\s/]{1,200}\.py:\d)")
 _SENTENCE_END = re.compile(r"(?<=[^.]\.) (?=[A-Z`])")
 
@@ -48,6 +49,8 @@ def _in_brief(found: Finding, hosts: Mapping[str, str | None], masker: RecordMas
         summary = f"{found.names[0]}: {summary}"
     # Two bugs are two causes, though both are exceptions.
     likeness = f"{(found.error or '').partition(':')[0]} {place or ''}" if found.error else ""
+    if found.cause == "native-crash":
+        likeness = place or " ".join(_SIGNAL.findall(found.summary)[:1])
     return BriefCause(
         found.cause,
         textwrap.shorten(masker.text(summary), _LONGEST_SUMMARY, placeholder="..."),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from raykeeper.diagnose.evidence import excerpts
 from raykeeper.diagnose.evidence.excerpts import OUTPUT_TAIL
@@ -34,6 +36,8 @@ MOST_JOBS = 50
 _NEEDS_NO_WORDS = ("succeeded", "stopped", "running")
 # A file's time is coarse, and the two streams of a command are written down one after the other.
 _AT_ONCE = 0.1
+_TOP = re.compile(r'\s*File "(?:[^"]*/)?([^"/]+)", line \d+, in (?:<module>|_run_module_as_main)')
+_CHAINED = ("another exception occurred:", "the following exception:")
 
 
 class JobEvidenceReader:
@@ -64,6 +68,7 @@ class JobEvidenceReader:
             for log in one.logs
             if parse_log_name(log.name).kind == "core-driver"
         }
+        self._entrypoints = {row["job_id"]: row["entrypoint"] for row in state.rows("jobs").rows}
         self._tasks: dict[str | None, list[TaskRecord]] = defaultdict(list)
         for task in state.task_briefs():
             self._tasks[task.job_id].append(task)
@@ -186,11 +191,13 @@ class JobEvidenceReader:
         own = job.output
         if len(drivers) > len(job.ids) and not overlaps:
             starts = [
-                n for n, line in enumerate(own.lines) if failures.CONNECTED in line.text and not line.who
+                n for n, line in enumerate(own.lines) if failures.CONNECTED.search(line.text) and not line.who
             ]
             marks = [0] * (len(drivers) + 1) + starts + [len(own.lines)]
             first, last = marks[-1 - len(later) - max(1, len(job.ids))], marks[-1 - len(later)]
             own = Passage(own.source, own.lines[first:last]) if starts else own
+        if job.id and job.end.status == 1:
+            own = before_another_programs_error(own, self._entrypoints.get(job.id) or "")
         said_more = log is not None and log.modified > stderr.modified + _AT_ONCE
         # A command that outlived its drivers, and has been silent since, failed of no error of theirs.
         outlived = not job.id and any(stderr.modified < (one.end.time or 0) for one in drivers)
@@ -201,6 +208,20 @@ class JobEvidenceReader:
             went_on=job.went_on or outlived,
             is_drowned=overlaps or (said_more and not any(line.who for line in stdout.last(1).lines)),
         )
+
+
+def before_another_programs_error(output: Passage, entrypoint: str) -> Passage:
+    """The outermost frame of an uncaught error is the program's own file, which tells whose it is."""
+    scripts = {word.rpartition("/")[2] for word in entrypoint.split()[:4] if word.endswith(".py")}
+    lines, has_its_own = output.lines, False
+    for at, (heading, frame) in enumerate(pairwise(lines)):
+        if heading.text.startswith("Traceback (") and not heading.who and (top := _TOP.match(frame.text)):
+            is_chained = any(line.text.endswith(_CHAINED) for line in lines[max(0, at - 2) : at])
+            if top[1] in scripts:
+                has_its_own = True
+            elif has_its_own and not is_chained:
+                return Passage(output.source, lines[:at])
+    return output
 
 
 def _last_call(tasks: Sequence[TaskRecord]) -> float | None:

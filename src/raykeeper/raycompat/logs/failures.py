@@ -35,7 +35,7 @@ NO_MAJORITY = "No majority:"  # How a head of ours says that it reaches too few 
 TRIALS_FAILED = "Trials did not complete: ["  # Tune logs it as `fit` returns.
 CLIENT_SERVER = "ray.util.client.server"
 GOT_SIGTERM = "The process receives a SIGTERM"
-CONNECTED = "Connected to Ray cluster"
+CONNECTED = re.compile(r"Connected to Ray cluster|Started a local Ray instance")
 SUPERVISOR = "JobSupervisor"  # The actor that runs a submission's entrypoint, in a job of Ray's own.
 _ID = re.compile(r"(?<![0-9a-f])(?:[0-9a-f]{56}|[0-9a-f]{32})(?![0-9a-f])")
 _RANK_OF_A_PID = re.compile(r"\(ip=(?P<ip>[^,]{1,253}), pid=(?P<pid>\d{1,9})\) world_rank=(?P<rank>\d{1,6})")

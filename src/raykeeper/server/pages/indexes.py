@@ -27,7 +27,6 @@ _WITH_FAILED_JOBS = "with failed jobs"
 _AGES = ("1h", "12h", "1d", "7d", "30d")
 _SEARCHED_COLUMNS = ("submission_id", "job_id", "entrypoint", "message")
 _SECONDS_FOR_CAUSES = 5.0
-_MOST_CAUSES = 5
 
 
 class _Briefs(NamedTuple):
@@ -121,7 +120,7 @@ def _tally(
     return {
         "outcomes": OUTCOMES,
         "ages": tuple(dict.fromkeys(filter(None, (*_AGES, request.query.get("since"))))),
-        "causes": counts[:_MOST_CAUSES] if any(one.failures > 1 for one in counts) else [],
+        "causes": counts if any(one.failures > 1 for one in counts) else [],
         "hosts": failing_hosts(found),
         "unexamined": unexamined,
     }
