@@ -10,7 +10,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # PROGRAM:PACKAGE, for each program that the system tests need from Debian.
 DEBIAN_TOOLS := ip:iproute2 ss:iproute2 nsenter:util-linux setpriv:util-linux unshare:util-linux \
 	redis-server:redis-server chromium:chromium \
-	slurmctld:slurmctld slurmd:slurmd sbatch:slurm-client munged:munge ps:procps
+	slurmctld:slurmctld slurmd:slurmd sbatch:slurm-client munged:munge ps:procps \
+	gcc:gcc gcc:libc6-dev
 # The same, from conda-forge.
 CONDA_TOOLS := minio:minio-server etcd:etcd kube-apiserver:kubernetes-server
 test-long: DEBIAN_TOOLS += dockerd:docker.io systemd-analyze:systemd containerd:containerd runc:runc \

@@ -23,6 +23,7 @@ from benchmarks import (
     stacks,
     state,
     supervisor,
+    usage,
 )
 from tests.testbed.isolation import enter_private_network, use_private_environment
 from tests.testbed.tools import Unavailable
@@ -46,6 +47,7 @@ BENCHMARKS = {
     "stacks": stacks.many_workers,
     "sampling": stacks.sampling,
     "grouping": stacks.grouping,
+    "usage": usage.samples,
     "redaction": redaction.speed,
     "pages": pages.latency,
     "downloads": serving.downloads,

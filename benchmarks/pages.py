@@ -36,8 +36,8 @@ def _many_runs(scratch: Path) -> Figures:
             line = json.dumps({**event, "custom_fields": {"submission_id": f"job{number}"}})
             session.append("events/event_JOBS.log", f"{line}\n")
         import_log_dir(store, f"cluster{number % 20}", session.logs)
-    yield "the index of 1,000 runs", _timed(store, "/")
-    yield "the jobs of 1,000 runs", _timed(store, "/jobs")
+    yield "the index of 1,000 runs", timed(store, "/")
+    yield "the jobs of 1,000 runs", timed(store, "/jobs")
 
 
 def _many_tasks(scratch: Path) -> Figures:
@@ -45,7 +45,7 @@ def _many_tasks(scratch: Path) -> Figures:
     session.start_worker()
     write_state(store, session, tasks=_tasks(100_000))
     import_log_dir(store, "c", session.logs)
-    yield "a run with 100,000 tasks, of which 100 failed", _timed(store, _RUN)
+    yield "a run with 100,000 tasks, of which 100 failed", timed(store, _RUN)
 
 
 def _large_logs(scratch: Path) -> Figures:
@@ -54,10 +54,10 @@ def _large_logs(scratch: Path) -> Figures:
     session.append("line.log", b"x" * 10**8)
     import_log_dir(store, "c", session.logs)
     files = f"{_RUN}/files/{NODE}"
-    yield "the end of a 1 GB log", _timed(store, f"{files}/large.log")
-    yield "the middle of it, by a line's link", _timed(store, f"{files}/large.log?at=500000000")
-    yield "line 1,500,000 of it, by number", _timed(store, f"{files}/large.log?line=1500000")
-    yield "the middle of a 100 MB line", _timed(store, f"{files}/line.log?at=50000000")
+    yield "the end of a 1 GB log", timed(store, f"{files}/large.log")
+    yield "the middle of it, by a line's link", timed(store, f"{files}/large.log?at=500000000")
+    yield "line 1,500,000 of it, by number", timed(store, f"{files}/large.log?line=1500000")
+    yield "the middle of a 100 MB line", timed(store, f"{files}/line.log?at=50000000")
 
 
 def _tasks(count: int) -> Iterator[dict[str, Any]]:
@@ -83,7 +83,7 @@ def _new_archive(scratch: Path) -> DirectoryStore:
     return store
 
 
-def _timed(store: DirectoryStore, url: str) -> str:
+def timed(store: DirectoryStore, url: str) -> str:
     cold, warm = [], []
     for _ in range(3):
         with serving(store.location) as get:

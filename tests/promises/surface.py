@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import json
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -21,6 +22,7 @@ from raykeeper.cli.main import raykeeper as group
 from raykeeper.failover.status import FailoverStatus, PeerStatus
 from raykeeper.node.state_files import ArchiveStatus, NodeStatus, Restart
 from raykeeper.raycompat.state.schemas import SCHEMAS
+from raykeeper.records import witness
 from raykeeper.records.state import STATE_CHANNEL, StateRecord
 from raykeeper.server.access import AccessPolicy
 from raykeeper.server.async_archive import AsyncArchive
@@ -29,6 +31,7 @@ from tests.doubles.fixtures import RAYKEEPER
 from tests.doubles.recording import Clock, SteppedRecorder
 from tests.doubles.sessions import SESSION, Session
 from tests.promises.sample import SAMPLES, copy_of
+from tests.samples.folders import LIBRARY_LOGS
 from tests.testbed.isolation import enter_private_network, use_private_environment
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -36,6 +39,8 @@ PROMISED = Path(__file__).with_name("surface.txt")
 # What is inside these is data, or depends on the machine.
 _MAPS = {
     "facts",
+    "series",
+    "throttled",
     "outcomes",
     "labels",
     "redactions",
@@ -124,11 +129,14 @@ def _json(scratch):
     session = Session(scratch / "ray", f"{SESSION}0").start_node()
     damaged = copy_of(SAMPLES / "format-1", scratch / "damaged")
     min((damaged / "runs/c" / SESSION).rglob("*.zst")).unlink()
-    with_state = f"--archive={_record_an_actor_and_a_group(scratch)}"
-    asked = {f"ls {kind}": [SESSION, archive] for kind in (*KINDS, "jobs", *COLUMNS)} | {
+    with_state = f"--archive={_record_more_kinds(scratch)}"
+    asked = {f"ls {kind}": [SESSION, archive] for kind in (*KINDS, "jobs", *COLUMNS)}
+    asked |= {f"ls {k.replace('_', '-')}": [SESSION, with_state] for k, one in SCHEMAS.items() if one.library}
+    asked |= {
         "ls actors": [SESSION, with_state],
         "ls placement-groups": [SESSION, with_state],
         "why": [SESSION, archive],
+        "usage": [SESSION, with_state],
         "grep": ["line", SESSION, archive],
         "export": [SESSION, scratch / "tree", archive],
         "verify": [f"--archive={damaged}"],
@@ -148,10 +156,14 @@ def _json(scratch):
     yield from _json_of_records()
 
 
-def _record_an_actor_and_a_group(scratch):
-    """The sample has neither."""
+def _record_more_kinds(scratch):
+    """The sample has none of these."""
     store = DirectoryStore(scratch / "with-state")
-    recorder = SteppedRecorder(store, Session(scratch / "head").start_node(head=True), Clock()).catch_up()
+    session = Session(scratch / "head").start_node(head=True)
+    shutil.copytree(LIBRARY_LOGS, session.logs, dirs_exist_ok=True)
+    recorder = SteppedRecorder(store, session, Clock()).catch_up()
+    sample = witness.HostSample(1.0, 1, consumers=(witness.Consumer("Cache", 1, 1, 1, 0.0),))
+    recorder.recorder.notes.append(witness.CHANNEL, witness.SAMPLES, sample)
     for kind in ("actors", "placement_groups"):
         recorder.recorder.notes.append(STATE_CHANNEL, kind, StateRecord(1.0, {SCHEMAS[kind].id: "ab" * 16}))
     recorder.stop()

@@ -10,6 +10,8 @@ from pathlib import Path
 
 SAMPLES = Path(os.environ.get("TEST_SAMPLES") or Path(__file__).parent).absolute()
 #: A tarball for each induced failure, with MACHINE/session_*/logs inside, and truth.json.
+# Of one job on Ray 2.61, with what its dashboard answered just before the application was deleted.
+LIBRARY_LOGS = Path(__file__).with_name("libraries")
 CASES = SAMPLES / "cases"
 ERROR_TEXTS = SAMPLES / "error-texts.jsonl"
 

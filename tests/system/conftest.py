@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.testbed import docker_sandbox
 from tests.testbed.machines import Network
+from tests.testbed.tools import Unavailable
 
 
 @pytest.fixture
@@ -25,3 +27,17 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
             if isinstance(value, Network):
                 report.sections.append(("Spawned on the machines", value.report()))
     return report
+
+
+@pytest.fixture
+def memory_cgroup():
+    with docker_sandbox.child_cgroup() as name:
+        limits = [
+            path
+            for file in ("memory.limit_in_bytes", "memory.max")
+            for path in Path("/sys/fs/cgroup").glob(f"**/{name}/{file}")
+        ]
+        if not limits:
+            raise Unavailable("this host's memory cgroup cannot be divided")
+        limits[0].write_text(str(150 << 20))
+        yield limits[0].parent

@@ -2,13 +2,11 @@
 
 import json
 import signal
-from pathlib import Path
 
 import pytest
 
-from tests.testbed import docker_sandbox, rays
+from tests.testbed import rays
 from tests.testbed.supervised import PARTS
-from tests.testbed.tools import Unavailable
 from tests.testbed.waiting import wait_until
 
 _JOB = """
@@ -112,20 +110,6 @@ class Cluster:
 
 def when_busy(machine):
     wait_until(machine.path("/tmp/busy").exists, 120, "the task to start")
-
-
-@pytest.fixture
-def memory_cgroup():
-    with docker_sandbox.child_cgroup() as name:
-        limits = [
-            path
-            for file in ("memory.limit_in_bytes", "memory.max")
-            for path in Path("/sys/fs/cgroup").glob(f"**/{name}/{file}")
-        ]
-        if not limits:
-            raise Unavailable("this host's memory cgroup cannot be divided")
-        limits[0].write_text(str(150 << 20))
-        yield limits[0].parent
 
 
 @pytest.mark.timeout(600)

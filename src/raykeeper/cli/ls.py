@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -25,7 +26,8 @@ from raykeeper.cli.output.reports import (
 )
 from raykeeper.cli.output.terminal import say
 from raykeeper.errors import RefError, UsageError
-from raykeeper.raycompat.state.schemas import Filter, Row, id_of
+from raykeeper.history.state.cells import cells_of, gist, titles_of
+from raykeeper.raycompat.state.schemas import SCHEMAS, Filter, Row, id_of
 from raykeeper.wording import size_text
 
 if TYPE_CHECKING:
@@ -69,11 +71,20 @@ def _group(row: Row) -> Sequence[object]:
     return row["placement_group_id"], row["name"] or None, row["state"], row["creator_job_id"]
 
 
+def _of_a_library(kind: str, row: Row) -> Sequence[object]:
+    return list(cells_of(kind, {**row, "message": gist(row["message"] or "")}).values())
+
+
 COLUMNS: dict[str, tuple[str, Callable[[Row], Sequence[object]]]] = {
     "actors": ("ACTOR CLASS NAME STATE NODE PID DEATH", _actor),
     "tasks": ("TASK ATTEMPT NAME STATE STARTED WORKER ERROR", _task),
     "workers": ("WORKER TYPE STATE NODE PID EXIT DETAIL", _worker),
     "placement-groups": ("GROUP NAME STATE JOB", _group),
+    **{
+        kind.replace("_", "-"): (" ".join(titles_of(kind)).upper(), functools.partial(_of_a_library, kind))
+        for kind, schema in SCHEMAS.items()
+        if schema.library
+    },
 }
 
 
@@ -217,7 +228,9 @@ def command(
 ) -> None:
     """List what the archive holds, newest first: all runs, or the parts of REF (the last run by default).
 
-    KIND is runs, nodes, jobs, actors, tasks, workers, placement-groups, files or gaps.
+    KIND is runs, nodes, jobs, actors, tasks, workers, placement-groups, files or gaps. For Serve it is
+    applications, deployments or replicas; for Data, datasets or operators; and for Train, train-runs,
+    train-attempts or train-workers.
 
     With --failed, --outcome or --since, jobs come from all runs, or from all of a cluster's.
     A run or node is live, has ended, or went silent: its collector stopped without saying goodbye.

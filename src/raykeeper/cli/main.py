@@ -20,7 +20,7 @@ from raykeeper.version import VERSION
 GROUPS = {
     "Run Ray and record it": ("run", "start", "collect", "status", "switchover", "stop"),
     "Read what was recorded": ("ls", "logs", "grep", "export", "serve"),
-    "Explain": ("why", "stacks", "diff", "doctor", "bundle"),
+    "Explain": ("why", "stacks", "usage", "diff", "doctor", "bundle"),
     "Tend": ("clean", "import", "verify", "compact", "prune", "inject", "hook"),
 }
 COMMANDS = tuple(name for names in GROUPS.values() for name in names)

@@ -73,6 +73,8 @@ class RecordBuffer:
         self._wake = wake
         self._lock = threading.Lock()
         self._lines: dict[tuple[str, str], list[bytes]] = {}
+        self._patient: dict[tuple[str, str], list[bytes]] = {}
+        self._patient_since = 0.0
         self._latest: dict[tuple[str, str], bytes] = {}
         self._gaps: list[GapRecord] = []
         self._declared: set[GapRecord] = set()
@@ -81,12 +83,17 @@ class RecordBuffer:
     def __bool__(self) -> bool:
         return bool(self._lines or self._latest or self._gaps)
 
-    def append(self, channel: str, name: str, record: object) -> bool:
-        """False if too much is waiting for the store. The record is then dropped, and a gap says so."""
+    def append(self, channel: str, name: str, record: object, *, can_wait: bool = False) -> bool:
+        """False if too much is waiting for the store. The record is then dropped, and a gap says so.
+
+        One that `can_wait` is worth no segment of its own.
+        """
         line = json_line(record)
         with self._lock:
             if fits := self.waiting + len(line) <= MOST_WAITING:
-                self._lines.setdefault((channel, name), []).append(line)
+                if can_wait and not self._patient:
+                    self._patient_since = time.monotonic()
+                (self._patient if can_wait else self._lines).setdefault((channel, name), []).append(line)
                 self.waiting += len(line)
         if not fits:
             self.declare("dropped", _OVERFLOW.format(f"{channel}/{name}"))
@@ -128,11 +135,23 @@ class RecordBuffer:
     def fill(self, builder: SegmentBuilder, now: float) -> None:
         with self._lock:
             lines, latest, gaps = self._lines, self._latest, self._gaps
-            self._lines, self._latest, self._gaps, self.waiting = {}, {}, [], 0
+            self._lines, self._latest, self._gaps = {}, {}, []
+            self.waiting = sum(len(line) for waiting in self._patient.values() for line in waiting)
+        self._write(lines, builder, now)
+        for key, line in latest.items():
+            MemoryStream(self._writer, *key, snapshot=True).write(builder, line, now)
+        builder.gaps += gaps
+
+    def fill_patient(self, builder: SegmentBuilder, now: float, patience: float) -> None:
+        """Add the records that can wait, if the segment goes anyway or they have waited so many seconds."""
+        if self._patient and (builder or time.monotonic() - self._patient_since >= patience):
+            with self._lock:
+                lines, self._patient = self._patient, {}
+                self.waiting -= sum(len(line) for waiting in lines.values() for line in waiting)
+            self._write(lines, builder, now)
+
+    def _write(self, lines: dict[tuple[str, str], list[bytes]], builder: SegmentBuilder, now: float) -> None:
         for key, waiting in lines.items():
             if key not in self._streams:
                 self._streams[key] = MemoryStream(self._writer, *key)
             self._streams[key].write(builder, b"".join(waiting), now)
-        for key, line in latest.items():
-            MemoryStream(self._writer, *key, snapshot=True).write(builder, line, now)
-        builder.gaps += gaps

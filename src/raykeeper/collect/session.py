@@ -19,7 +19,7 @@ from raykeeper.collect.witness import ExitWitness
 from raykeeper.host.files import has_writer
 from raykeeper.host.filesystems import is_networked
 from raykeeper.host.processes import Process
-from raykeeper.raycompat.logs.layout import DASHBOARD_LOG, GCS_LOG
+from raykeeper.raycompat.logs.layout import DASHBOARD_LOG, DEBUG_STATE, GCS_LOG
 from raykeeper.raycompat.process.running import RunningDaemon, may_still_run, versions_of
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from raykeeper.collect.stacks.flight_dumps import DumpWatch
     from raykeeper.collect.stacks.sampler import StackSampler
     from raykeeper.collect.state.poller import DashboardPoller
+    from raykeeper.collect.usage.sampler import UsageSampler
 
 _LAST_LOOK = 3.0
 _STOPPED_BLIND = (
@@ -58,6 +59,7 @@ class FollowedSession:
     poller: DashboardPoller | None = None
     sampler: StackSampler | None = None
     _last_look: tuple[list[threading.Event], float] | None = None  # Its ends, and how long to wait for them.
+    _usage: UsageSampler | None = None
     _dumps: DumpWatch | None = None
     _launches: LaunchRecorder | None = None
     _trials: TrialWatch | None = None
@@ -167,6 +169,21 @@ class FollowedSession:
                 self._dumps = self._dumps or DumpWatch(recorder.notes, members).start()
                 self.sampler = StackSampler(store, recorder.run, recorder.notes, members, settings)
 
+    def sample_usage(self, settings: CollectorSettings, say: Callable[[str], None]) -> None:
+        has_a_node = self._witness or DEBUG_STATE in self.recorder.planner.tree.files
+        if has_a_node and not self._usage and not self.recorder.ending:
+            from raykeeper.collect.usage.sampler import UsageSampler
+
+            with contextlib.suppress(RuntimeError):  # The host is out of threads, for now.
+                self._usage = UsageSampler(
+                    self.log_dir,
+                    self.recorder.notes,
+                    lambda: witness.parts() if (witness := self._witness) else None,
+                    settings.environ,
+                    settings.on_shortage or (lambda shortage: say(shortage.text)),
+                    self.recorder.planner.export_recorder.digest.see_gpu_event,
+                )
+
     def has_looked(self, now: float) -> bool:
         """Begin the last look at Ray's state and at the pod, and say whether it is over."""
         askers = [one for one in (self.poller, self._pods) if one]
@@ -191,8 +208,9 @@ class FollowedSession:
         self.facts = {**self.facts, **facts}  # On the poller's thread, while the collector's may be reading.
 
     def stop_watching(self) -> None:
-        for watcher in (self.poller, self.sampler, self._dumps, self._witness, self._pods, self._launches):
+        samplers = self.sampler, self._usage, self._dumps
+        for watcher in (self.poller, *samplers, self._witness, self._pods, self._launches):
             if watcher:
                 watcher.close()
         self.poller = self.sampler = self._dumps = self._witness = self._pods = None
-        self._launches = self._trials = None
+        self._launches = self._trials = self._usage = None

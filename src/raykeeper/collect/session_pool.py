@@ -159,6 +159,7 @@ class SessionPool:
             self._record_command(followed)
             followed.watch(now, self._settings.environ, self._say)
             followed.sample_stacks(self._store, self._settings)
+            followed.sample_usage(self._settings, self._say)
             held = sum(other.recorder.held for other in self.followed.values())
             recorder.step(now, may_flush=held < _MOST_HELD)
             self.gaps[recorder.run.run] = recorder.gaps

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raykeeper.archive.keys import RunKey
+from raykeeper.collect.usage.shortage import Shortage
 from raykeeper.host.identity import SERVICE_ACCOUNT
 
 
@@ -29,6 +30,7 @@ class CollectorSettings:
     service_account: Path = SERVICE_ACCOUNT
     # Called when any node of a run has seen a thread stand still, with the pids of this one's drivers.
     on_stall: Callable[[RunKey, set[int]], None] | None = None
+    on_shortage: Callable[[Shortage], None] | None = None  # By default it is said.
 
 
 @dataclass(frozen=True)

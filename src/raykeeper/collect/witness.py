@@ -25,7 +25,6 @@ from raykeeper.records.witness import (
     CHANNEL,
     DRIVER,
     EXITS,
-    SAMPLES,
     VISIBILITY,
     WORKER,
     HostSample,
@@ -33,7 +32,6 @@ from raykeeper.records.witness import (
     ProcessExit,
 )
 
-_STORED_SAMPLE = 30.0
 _SECONDS_A_PROCESS = 0.02  # Between measurements, for each process beyond the first fifty.
 _REMEMBERED = 60
 _OOM_WINDOW = 15.0
@@ -90,7 +88,7 @@ class _OomCounter:
 
 
 class ExitWitness:
-    """Records the exits of one session's processes, and samples of their host.
+    """Records the exits of one session's processes, each with a sample of its host.
 
     It only looks. Make one once the session's daemons are visible, and call `step` often.
     """
@@ -116,7 +114,7 @@ class ExitWitness:
         self._kernel_kills: dict[int, str] = {}
         self._host_ooms = _OomCounter(memory_pressure.host_oom_kills())
         self._group_ooms: dict[memory_pressure.MemoryCgroup, _OomCounter] = {}
-        self._measured_at = self._stored_at = 0.0
+        self._measured_at = 0.0
         self._flush_at: float | None = None
         notes.append(
             CHANNEL,
@@ -152,6 +150,12 @@ class ExitWitness:
         """The workers and drivers, and whether each is a driver. Safe from any thread."""
         watched = self._watched.copy().values()
         return {one.process: one.part == DRIVER for one in watched if one.part in (WORKER, DRIVER)}
+
+    def parts(self) -> dict[int, str]:
+        """What each process is, by pid, daemons first. Empty once they have gone. Safe from any thread."""
+        parts = {pid: one.part for pid, one in self._watched.copy().items()}
+        daemons = {pid: part for pid, part in parts.items() if part in (GCS, RAYLET)}
+        return daemons and daemons | parts
 
     def step(self, now: float, *, is_last: bool = False) -> None:
         """The last step does not wait for a dying process to be gone, nor for its status."""
@@ -248,9 +252,6 @@ class ExitWitness:
                 if watched.part in (WORKER, DRIVER):
                     self._place(watched)
         self._count_ooms(now)
-        if self._watched and not 0 <= now - self._stored_at < _STORED_SAMPLE:
-            self._stored_at = now
-            self._notes.append(CHANNEL, SAMPLES, self._sample(now, next(iter(self._watched.values())).group))
 
     def _count_ooms(self, now: float) -> None:
         self._host_ooms.note(memory_pressure.host_oom_kills(), now)
@@ -258,10 +259,7 @@ class ExitWitness:
             counter.note(group.oom_kills(), now)
 
     def _sample(self, now: float, group: memory_pressure.MemoryCgroup | None) -> HostSample:
-        limit = group.limit() if group else None
-        used, limit = (
-            (group.used(), limit) if group and limit else memory_pressure.host_memory() or (None, None)
-        )
+        used, limit, _ = memory_pressure.node_memory(group)
         sizes = [(pid, watched.memory[-1][1]) for pid, watched in self._watched.items() if watched.memory]
         daemons = [pid for pid, watched in self._watched.items() if watched.part in (GCS, RAYLET)]
         files = filter(None, map(memory_pressure.open_files_of, daemons))

@@ -59,6 +59,10 @@ class Finding:
     cycle: tuple[str, ...] = ()  # Who waits for whom. The last waits for the first.
     ended: tuple[str, ...] = ()  # The jobs that it ended, each by its submission's id or else its own.
     names: tuple[str, ...] = ()  # What people call its first worker, as "rank 1".
+    memory: str | None = None  # Of running out of it: how it grew, and who held it.
+    gpu: int | None = None  # As its node's driver numbers it.
+    xid: int | None = None
+    blame: str | None = None  # Of a GPU's fault: "hardware", "code" or "unknown".
     last_good: str | None = None  # The run or job that `changed` compares it with, as a REF.
     changed: tuple[str, ...] = ()  # What differs from that, of all that could bear on it.
 

@@ -48,6 +48,7 @@ def _in_full(found: Finding, width: int, options: str) -> list[str]:
         lines.append(f"  {'' if number else 'Cycle':<{_LABEL}}{arrow}{step}")
     for number, quote in enumerate(found.evidence[:_MOST_QUOTES]):
         lines += [f"  {'' if number else 'Evidence':<{_LABEL}}{where(quote)}", *field("", f"| {quote.text}")]
+    lines += field("Memory", found.memory)
     lines += field("It took", ", ".join(found.casualties))
     lines += field("Changed", changes_text(found))
     lines += field("Ruled out", "; ".join(found.ruled_out))

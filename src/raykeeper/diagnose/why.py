@@ -68,14 +68,18 @@ def _verdict(selection: Selection, gatherer: RunEvidenceReader) -> Verdict:
     question = _question(selection)
     evidence = gatherer.gather(question.job)
     jobs = list(filter(question.is_about, evidence.jobs))
+    ids = {id for job in jobs for id in job.ids}
     standstills = gatherer.standstills(jobs, evidence.facts)
     findings = with_hangs(diagnose(evidence, question), standstills, question.wanted)
     findings = with_flight_recorder(findings, gatherer.flight_traces(jobs), question.wanted)
+    findings = gatherer.usage().explain(
+        list(map(gatherer.with_names, findings)),
+        jobs,
+        lambda found: question.wanted(found) and not (question.job and ids.isdisjoint(found.jobs)),
+    )
     is_of_jobs = selection.kind == "run" or question.job
     ending = ending_of(evidence, question, findings) if is_of_jobs else None
-    return Verdict(
-        tuple(map(gatherer.with_names, findings)), tuple(gatherer.gaps), selection.view.key.run, ending
-    )
+    return Verdict(tuple(findings), tuple(gatherer.gaps), selection.view.key.run, ending)
 
 
 def why_text(text: str | bytes, source: str = "text", archive: Archive | None = None) -> Verdict:

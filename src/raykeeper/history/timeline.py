@@ -40,6 +40,8 @@ _JOURNAL_EVENTS: dict[str, tuple[str, Severity]] = {
     "draining": ("draining", "change"),
     "drained": ("drained", "change"),
     "degraded": ("degraded", "warning"),
+    "low-memory": ("memory running out", "warning"),
+    "low-disk": ("disk running out", "warning"),
     "recovered": ("recovered", "change"),
     "death": ("death", "failure"),
     "gave-up": ("gave up", "failure"),

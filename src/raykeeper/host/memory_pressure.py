@@ -13,6 +13,10 @@ from raykeeper.host.filesystems import mounts
 
 _NO_LIMIT = 1 << 60
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_CACHED = {
+    1: re.compile(r"^total_(?:in)?active_file (\d+)", re.MULTILINE),
+    2: re.compile(r"^(?:in)?active_file (\d+)", re.MULTILINE),
+}
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
@@ -32,13 +36,23 @@ class MemoryCgroup(Cgroup):
         )
 
     def used(self) -> int | None:
-        return _number(self.path / ("memory.current" if self.version == 2 else "memory.usage_in_bytes"))
+        """By all that share its limit. The cache of files is left out, since the kernel takes it back."""
+        folder = self._tightest()[1]
+        used = _number(folder / ("memory.current" if self.version == 2 else "memory.usage_in_bytes"))
+        with contextlib.suppress(OSError):
+            cached = _CACHED[self.version].findall((folder / "memory.stat").read_text())
+            return used and max(0, used - sum(map(int, cached)))
+        return used
 
     def limit(self) -> int | None:
         """The tightest on the way up."""
+        return self._tightest()[0]
+
+    def _tightest(self) -> tuple[int | None, Path]:
         name = "memory.max" if self.version == 2 else "memory.limit_in_bytes"
-        limits = (_number(folder / name) for folder in self.lineage())
-        return min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)
+        limits = ((_number(folder / name), folder) for folder in self.lineage())
+        set_ones = [(limit, folder) for limit, folder in limits if limit and limit < _NO_LIMIT]
+        return min(set_ones) if set_ones else (None, self.path)
 
 
 def memory_group(membership: str) -> MemoryCgroup | None:
@@ -54,6 +68,14 @@ def host_memory() -> tuple[int, int] | None:
     """Bytes in use, and in all."""
     total, available = (_number(Path("/proc/meminfo"), key) for key in ("MemTotal:", "MemAvailable:"))
     return None if total is None or available is None else ((total - available) << 10, total << 10)
+
+
+def node_memory(group: MemoryCgroup | None) -> tuple[int | None, int | None, bool]:
+    """Bytes in use, the limit, and whether those are the group's. Without a limit they are the host's."""
+    if group and (limit := group.limit()):
+        return group.used(), limit, True
+    used, total = host_memory() or (None, None)
+    return used, total, False
 
 
 def resident_bytes(pid: int) -> int | None:

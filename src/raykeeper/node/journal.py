@@ -15,7 +15,10 @@ from pathlib import Path
 from raykeeper.node.status.webhook import Webhook
 from raykeeper.raycompat.logs.layout import EVENTS_LOG, LOGS, RAY_START_LOG
 
-NOTIFIED = ("death", "verdict", "stall", "restarted", "drained", "gave-up", "promoted", "deposed", "job-lost")
+NOTIFIED = (
+    *("death", "verdict", "stall", "low-memory", "low-disk", "restarted", "drained", "gave-up"),
+    *("promoted", "deposed", "job-lost"),
+)
 _MOST_UNWRITTEN = 1000
 
 

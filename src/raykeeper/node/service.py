@@ -115,7 +115,14 @@ class NodeService:
             lambda found: journal.note("stall", stall_text(found), node=found["node"], finding=found),
         )
         settings = collector_settings(plan.cluster, self.flush_interval, echo=plan.echo)
-        collector = BackgroundCollector(self.store, replace(settings, on_stall=stalls.stir), say)
+        settings = replace(
+            settings,
+            on_stall=stalls.stir,
+            on_shortage=lambda low: journal.note(
+                f"low-{low.resource}", low.text, seconds_left=low.seconds_left, grower=low.grower
+            ),
+        )
+        collector = BackgroundCollector(self.store, settings, say)
         try:
             yield journal, collector, stalls
         finally:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import msgspec
 
 CHANNEL = "witness"
@@ -9,10 +11,40 @@ EXITS, SAMPLES, VISIBILITY = "exits", "samples", "sight"
 WORKER, DRIVER = "worker", "driver"
 
 
-class HostSample(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A host's use of memory, disk, files and threads at one time.
+class Consumer(NamedTuple):
+    """The processes of one actor class, task or part of Ray. `pid` is the largest of them."""
 
-    Sizes are bytes. Memory is the cgroup's where that has a limit, and otherwise the host's.
+    name: str
+    processes: int
+    pid: int
+    memory: int  # Without what they share, such as the object store.
+    cpu: float
+
+
+class GpuUser(NamedTuple):
+    """A process on a GPU. One with no name is not this Ray's."""
+
+    pid: int
+    name: str
+    memory: int | None
+
+
+class GpuSample(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One GPU's use at one time."""
+
+    index: int
+    use: int | None  # Percent.
+    memory: int | None
+    total: int | None
+    throttled: str = ""  # Why.
+    users: tuple[GpuUser, ...] = ()
+
+
+class HostSample(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a node used at one time. That of an exit has only memory, free space, files and threads.
+
+    Sizes are bytes, and rates are averages since the sample before. Memory leaves out the cache of files.
+    It and CPU are the cgroup's where that limits memory, and otherwise the host's.
     """
 
     time: float
@@ -23,6 +55,20 @@ class HostSample(msgspec.Struct, frozen=True, omit_defaults=True):
     disk_free: int | None = None
     open_files: tuple[int, int] | None = None  # Of the daemon nearest its limit, and that limit.
     threads: int = 0
+    is_confined: bool = False  # By a cgroup.
+    memory_peak: int | None = None  # Since the sample before.
+    cpu: float | None = None  # Cores.
+    cpus: float | None = None
+    own_memory: int | None = None  # Of Ray's processes and their children, with the object store.
+    own_cpu: float | None = None
+    store_used: int | None = None
+    store_size: int | None = None
+    spilled: int | None = None
+    disk_used: int | None = None
+    received: int | None = None  # Bytes a second.
+    sent: int | None = None
+    consumers: tuple[Consumer, ...] = ()
+    gpus: tuple[GpuSample, ...] = ()
 
 
 class ProcessExit(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -1,7 +1,8 @@
 import pytest
 
+from raykeeper.history.state.cells import gist
 from raykeeper.server.pages.ansi import AnsiRenderer, painted
-from raykeeper.server.pages.rendering import duration, gist
+from raykeeper.server.pages.rendering import duration
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ from raykeeper.collect.store_calls import JitteredTimer, StoreCall, StoreCalls
 
 _LONGEST_FIRST_WAIT = 4.0
 _STALLED, _LONG_STALLED = 2.0, 10.0  # Seconds in which the store has not taken a segment.
+_PATIENCE_ON_A_BUCKET = 600.0  # Of records that can wait. There, each segment is a request to pay for.
 _LONG_BEHIND = 60.0  # Seconds in which it has taken segments too slowly to catch up.
 
 
@@ -60,6 +61,8 @@ class DirectoryRecorder:
         self._writer = writer
         self._store_calls = store_calls
         self._interval = interval
+        self._patience = _PATIENCE_ON_A_BUCKET if store.is_remote else 0.0
+        self._is_pressed = False  # The flush in hand is out of turn.
         self._house = RecorderHousekeeping(
             store, writer, store_calls, self._summary_at, interval=interval, now=now
         )
@@ -144,6 +147,7 @@ class DirectoryRecorder:
         wanted = self._overdue or self._behind or self.notes.urgent or self.ending
         flushing = wanted and may_flush and self._begun and self._flushing.idle and not self._sealed
         if flushing:
+            self._is_pressed = self.notes.urgent
             self._overdue = self.notes.urgent = False
         if not self.ending:
             self.planner.look(now, closely=due or flushing)
@@ -246,6 +250,7 @@ class DirectoryRecorder:
         behind = self.planner.has_news(now, last=self.ending) and self.planner.fill(
             builder, now, last=self.ending
         )
+        self.notes.fill_patient(builder, now, 0 if self.ending or self._is_pressed else self._patience)
         was_behind, self._behind, self._flushed_at = self._behind, behind, now
         if not behind:
             self._complete_at = now

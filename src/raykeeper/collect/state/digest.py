@@ -17,10 +17,12 @@ from raykeeper.raycompat.state.events import lease_in, rows_in, submitter_pid
 from raykeeper.raycompat.state.jobs import brief_job
 from raykeeper.raycompat.state.rows_from_logs import drivers_in, rows_from_log, users_jobs
 from raykeeper.raycompat.state.schemas import Row, fold, id_of, well_typed
+from raykeeper.records.gpus import FAULTS_TABLE, GpuEvent
 from raykeeper.records.witness import EXITS, ProcessExit
 
 MOST_JOBS = 5000
 _MOST_PREFIXES = 512
+_MOST_GPU_FAULTS = 200
 _MOST_DEAD_NODES = 1000  # As many as the GCS remembers.
 _OF_A_DEAD_NODE = ("node_id", "state", "end_time_ms")
 
@@ -50,6 +52,7 @@ class StateDigest:
         self._dead_nodes: dict[str, Row] = {}
         self._departures = departures.DriverDepartures()
         self._exits: deque[Row] = deque(maxlen=MOST_JOBS)
+        self._gpu_faults: deque[Row] = deque(maxlen=_MOST_GPU_FAULTS)
         self._recorded_jobs = False
         self._submitters: set[str | None] = set()
 
@@ -81,6 +84,12 @@ class StateDigest:
             self._exits.append({key: getattr(driver, key) for key in ("pid", "time", "status", "began")})
             self.changed = True
 
+    def see_gpu_event(self, event: GpuEvent) -> None:
+        if event.uuid and event.meaning.blame == "hardware":
+            with self._lock:
+                self._gpu_faults.append({"uuid": event.uuid, "time": event.time})
+                self.changed = True
+
     def see_event(self, event: Row) -> None:
         if lease := lease_in(event):
             self.see_ids("lease", lease[:1])
@@ -98,6 +107,7 @@ class StateDigest:
             prefixes = {kind: sorted(found.values) for kind, found in self._prefixes.items() if found.values}
             jobs, left = list(self._jobs.values()), self._departures.rows()
             dead_nodes, exits = list(self._dead_nodes.values()), list(self._exits)
+            gpu_faults = list(self._gpu_faults)
         logs = _logs_of_jobs(streams)
         implied = users_jobs(_jobs_in(logs), logs.items(), self._submitters, recorded=self._recorded_jobs)
         named = {(row.get("submission_id"), row.get("job_id")) for row in jobs}
@@ -105,6 +115,7 @@ class StateDigest:
         tables = {"jobs": [*implied[-MOST_JOBS:], *jobs], departures.TABLE: left, EXITS: exits}
         drivers = drivers_in((name, labels, labels.get("node")) for name, labels in logs.items())
         more = {departures.DRIVERS_TABLE: drivers[-MOST_JOBS:], departures.DEAD_NODES_TABLE: dead_nodes}
+        more[FAULTS_TABLE] = gpu_faults
         tables |= {name: rows for name, rows in more.items() if rows}
         return replace(summary, prefixes=prefixes, tables=tables)
 

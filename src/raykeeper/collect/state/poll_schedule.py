@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections import defaultdict
@@ -10,16 +11,18 @@ from functools import partial
 
 from raykeeper.collect.record_buffer import RecordBuffer
 from raykeeper.collect.state.export_events import ExportFileRecorder
-from raykeeper.raycompat.api.dashboard import ROW_LIMIT, DashboardClient
+from raykeeper.collect.state.serve_details import ServeRecorder
+from raykeeper.raycompat.api.dashboard import ROW_LIMIT, DashboardClient, DashboardStatusError
+from raykeeper.raycompat.libraries import serve
 from raykeeper.raycompat.state.export_files import EXPORTS_LABEL
-from raykeeper.raycompat.state.schemas import SCHEMAS, Row, has_ended, id_of
+from raykeeper.raycompat.state.schemas import LISTED, Row, has_ended, id_of
 from raykeeper.raycompat.state.tasks import TaskRecord, task_from_row
 from raykeeper.records.state import DOCUMENTS, STATE_CHANNEL, StateRecord
 
-_TABLES = [kind for kind in SCHEMAS if kind not in ("jobs", "tasks")]  # Those two have their own schedules.
+_TABLES = [kind for kind in LISTED if kind not in ("jobs", "tasks")]  # Those two have their own schedules.
 _DOCUMENTS = {"version": 3600.0, "cluster_metadata": 3600.0, "cluster_status": 30.0, "node_summary": 120.0}
 _WARM_UP, _WARM_UP_PACE = 30.0, 10.0  # Ray's first reports are empty.
-_QUIET_PACE = 30.0
+_QUIET_PACE, _SERVES_PACE = 30.0, 4.0
 # Seconds before a question is asked again, for each row of its answer: about 2% of a core.
 _PACE_A_ROW, _PACE_A_TASK = 0.004, 0.02
 _REST = 3  # And at least so many times as long as the answer took.
@@ -47,6 +50,8 @@ class PollSchedule:
         self._files = files
         self._clock = clock
         self._began = clock()
+        self._serve = ServeRecorder(notes, files.masker)
+        self._serves = False  # Asking makes the dashboard load Serve and take a job id, so only then.
         self._not_before: dict[str, float] = defaultdict(float)
         self._asked_at: dict[str, float] = {}
         self._seen: dict[str, set[int]] = defaultdict(set)  # Hashes of the rows of each last answer.
@@ -90,6 +95,13 @@ class PollSchedule:
             asked = self._asked_at.get(name, -math.inf)
             if last or self._clock() - asked >= (_WARM_UP_PACE if asked - self._began < _WARM_UP else pace):
                 yield partial(self._document, name)
+        # The first answer takes seconds, which a last look does not have.
+        if (
+            self._serves
+            and self._is_due("serve", hinted=stirred, last=last)
+            and (not last or "serve" in self._asked_at)
+        ):
+            yield self._serve_details
         if self._wants_all_tasks(last=last):
             yield self._all_tasks
 
@@ -137,11 +149,12 @@ class PollSchedule:
             )
 
     def _table(self, kind: str, dashboard: DashboardClient) -> None:
-        going, starting, asked = set(), False, time.time()
+        going, starting, serves, asked = set(), False, False, time.time()
         for row, mark in self._news(dashboard, kind, kind):
             if not has_ended(kind, row):
                 going.add(row["job_id"] or "" if kind == "jobs" else id_of(kind, row))
                 starting |= row.get("status") == "PENDING"
+                serves |= row.get("class_name") == serve.CONTROLLER
             if kind == "nodes" and EXPORTS_LABEL not in (row.get("labels") or ()):
                 self._has_plain_nodes = True
             if kind == "jobs" and row.get("type") == "DRIVER" and self._files.exports_are_ours:
@@ -157,6 +170,15 @@ class PollSchedule:
             self._going[kind] = going
         if kind == "jobs":
             self._starting = starting
+        if kind == "actors":
+            self._serves = serves
+
+    def _serve_details(self, dashboard: DashboardClient) -> None:
+        self._asked_at["serve"] = self._clock()
+        self._not_before["serve"] = self._clock() + _SERVES_PACE
+        # The dashboard's Python may lack Serve's packages. The controller's log then has to do.
+        with contextlib.suppress(DashboardStatusError):
+            self._serve.record(dashboard.document(serve.DOCUMENT) or {})
 
     def _see_driver(self, row: Row) -> None:
         job, pid = row["job_id"], str((row.get("driver_info") or {}).get("pid"))

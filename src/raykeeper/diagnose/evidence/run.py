@@ -20,6 +20,7 @@ from raykeeper.diagnose.hangs.flight_recorder import JobTraces, read_traces
 from raykeeper.diagnose.hangs.model import Standstill
 from raykeeper.diagnose.model import Finding, Quote
 from raykeeper.diagnose.text.passage import Passage, shorten
+from raykeeper.diagnose.usage.evidence import UsageEvidenceReader
 from raykeeper.history.model import Gap
 from raykeeper.history.names import RunNames
 from raykeeper.history.outcomes import RUN_ENDED
@@ -125,6 +126,9 @@ class RunEvidenceReader:
         found, gaps = read_traces(self._directories, jobs)
         self.gaps += gaps
         return found
+
+    def usage(self) -> UsageEvidenceReader:
+        return UsageEvidenceReader(self._view, self._directories, self._names)
 
     def with_names(self, found: Finding) -> Finding:
         """With what people call its worker. Where an error names only a rank, also with that rank's node."""

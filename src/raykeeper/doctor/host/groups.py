@@ -8,6 +8,7 @@ from pathlib import Path
 from raykeeper.doctor.check import Check, failure
 from raykeeper.doctor.host import (
     capacity,
+    gpus,
     head,
     installation,
     node_ip,
@@ -63,6 +64,7 @@ def host_groups(
         CheckGroup("the lookup of this host's name", [node_ip.NODE_IP], lambda: node_ip.examine(ip)),
         CheckGroup("the proxy variables", [proxies.PROXY], check_proxies),
         CheckGroup("the taking of stacks", [stack_access.STACKS], lambda: stack_access.examine(environ)),
+        CheckGroup("the GPUs", gpus.IDS, lambda: gpus.examine(environ)),
         CheckGroup("the archive", [storage.ARCHIVE], lambda: storage.examine(archive, environ)),
         *_head_groups(named, environ, deadline),
         *_redis_groups(given, environ, deadline),

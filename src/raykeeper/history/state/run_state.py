@@ -21,6 +21,7 @@ from raykeeper.history.logfile import LogFile
 from raykeeper.history.model import Gap
 from raykeeper.history.outcomes import NODE_DIED, NODE_LEFT, Cutoff, end_row
 from raykeeper.history.overview import DirectorySummary, hosts_of, run_ending, run_facts
+from raykeeper.history.state.libraries import LibraryState
 from raykeeper.history.state.reader import StateReader, TaskTable, departures_in
 from raykeeper.raycompat.logs.failures import node_left
 from raykeeper.raycompat.logs.layout import parse_log_name
@@ -80,6 +81,7 @@ class RunState:
         self._tables: dict[str, list[Row]] = {}
         self._task_table: TaskTable | None = None
         self._jobs: list[SettledJob] | None = None
+        self._libraries: LibraryState | None = None
 
     def rows(self, kind: str, filters: Iterable[Filter] = (), limit: int | None = None) -> Page:
         """Newest first. Raises `UsageError` for a kind, column or predicate that Ray does not have."""
@@ -123,7 +125,7 @@ class RunState:
         return self._tasks().row(brief)
 
     def document(self, name: str) -> Row | None:
-        """The latest of: cluster_status, cluster_metadata, version, node_summary."""
+        """The latest of: cluster_status, cluster_metadata, version, node_summary, serve."""
         found = self.dated_document(name)
         return found.row if found else None
 
@@ -141,7 +143,8 @@ class RunState:
     def gaps(self) -> list[Gap]:
         """What is known to be missing from the state, as opposed to from one log."""
         recorded = [gap for one in self._current().directories for gap in one.gaps() if gap.file is None]
-        return [*recorded, *self.gaps_in_events(), *self._gaps_in_tasks()]
+        of_libraries = self._libraries.gaps if self._libraries else []
+        return [*recorded, *self.gaps_in_events(), *self._gaps_in_tasks(), *of_libraries]
 
     def _gaps_in_tasks(self) -> list[Gap]:
         """Once tasks have been read. Where the dashboard was polled, the poller records what it missed."""
@@ -202,6 +205,7 @@ class RunState:
             self._reader.directories = view.open([place for place in view.places if self._wanted(place)])
             self._ending = run_ending(view.places, time.time())
             self._revision, self._tables, self._task_table, self._jobs = view.revision, {}, None, None
+            self._libraries = None
         return self._reader
 
     def _tasks(self) -> TaskTable:
@@ -244,7 +248,11 @@ class RunState:
         schema, reader = schema_of(kind), self._current()
         if kind == "jobs":
             return [job.row for job in self.settled_jobs()]
-        if kind not in self._tables:
+        if kind not in self._tables and schema.library:
+            self._libraries = self._libraries or LibraryState(reader, self._table, self._tasks, self._ending)
+            rows = self._libraries.rows(kind)
+            self._tables[kind] = sorted(rows, key=lambda row: -(row["start_time_ms"] or 0))
+        elif kind not in self._tables:
             recorded = reader.recorded(kind)
             known = [*(self._collected_nodes(recorded) if kind == "nodes" else ())]
             rows = self._settle(kind, [*known, *reader.implied(kind, recorded), *recorded])

@@ -25,11 +25,13 @@ DOCUMENT_ROUTES = {
     "cluster_metadata": "/api/v0/cluster_metadata",
     "cluster_status": "/api/cluster_status?format=1",
     "node_summary": "/nodes?view=summary",
+    "serve": "/api/serve/applications/",
 }
 # One of these grows whenever a job, node, actor, worker or placement group comes or goes.
 # Only our own journal tells of a job that we have failed.
 SIGNS_OF_CHANGE = re.compile(
     r"(?:gcs_server|raylet)(?:\.\d+)?\.out|events/event_JOBS\.log|raykeeper-events-.*\.log"
+    r"|serve/controller_\d+\.log"
 )
 _ADDRESS = re.compile(rb"Dashboard head http address: \[?([\w.:%-]{1,253}?)\]?:(\d{1,5})\s")
 _ROWS_BEGIN = re.compile(r'\A\s*\[|"result":\s*\[')

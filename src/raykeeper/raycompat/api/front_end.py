@@ -26,9 +26,6 @@ FIXED_REPLIES: Mapping[str, Any] = {
     "api/prometheus_health": {"result": False, "msg": "An archive holds no metrics.", "data": {}},
     "api/profiling_enabled": reply(profilingEnabled=False),
     "api/v0/runtime_env_redaction": reply(redactionEnabled=True),
-    "api/serve/applications/": {"applications": {}, "proxies": {}, "controller_info": {}},
-    "api/data/datasets": {"datasets": []},
-    "api/data/datasets/{job}": {"datasets": []},
     "timezone": None,  # It then takes the browser's.
     "usage_stats_enabled": reply(usageStatsEnabled=False, usageStatsPromptEnabled=False),
 }

@@ -8,12 +8,12 @@ from datetime import datetime
 from typing import Any
 
 from raykeeper.errors import UsageError
-from raykeeper.raycompat.state.schemas import SCHEMAS, Filter, Row
+from raykeeper.raycompat.state.schemas import LISTED, SCHEMAS, Filter, Row
 
 DEFAULT_LIMIT, MOST_ROWS = 100, 10_000
 _EVENTS = "cluster_events"
 #: What can be listed. Events are lines of logs, so they have no schema.
-LISTS = (*SCHEMAS, _EVENTS)
+LISTS = (*LISTED, _EVENTS)
 _EVENT_COLUMNS = ("severity", "time", "source_type", "message", "event_id")
 _EVENT_FILTERS = ("event_id", "severity", "source_type")
 _MOST_FILTERS = 32

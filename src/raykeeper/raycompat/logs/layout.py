@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 LOGS = "logs"
 GCS_LOG, DASHBOARD_LOG = "gcs_server.out", "dashboard.log"  # Only a head has these.
+DEBUG_STATE = "debug_state.txt"  # The raylet rewrites it every 10 s.
 EXIT_LOG = "ray_process_exit.log"  # The daemons that `ray start --block` found dead, on newer Ray.
 SOCKETS = "sockets"
 SPILLED_PREFIX = "ray_spilled_objects"

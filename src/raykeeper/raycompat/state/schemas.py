@@ -1,4 +1,4 @@
-"""The kinds of state in Ray's State API and job API: their columns, their ends, and their filters."""
+"""The kinds of state, of Ray itself and of its libraries: their columns, their ends, and their filters."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ class StateSchema(NamedTuple):
     ends: tuple[object, ...]  # The values of `status` that nothing follows.
     cut_off: Callable[[int, str, str], Row]  # The changes that end a row, from a time, a reason and a type.
     started: str = ""  # The column that orders rows.
+    library: str = ""  # That of `raycompat.libraries` which gives it, unless Ray's State API does.
 
     @property
     def id(self) -> str:
@@ -45,7 +46,21 @@ def _words(text: str) -> list[str]:
     return text.split()
 
 
-#: Every kind of state. A dashboard is polled for them in this order.
+def _of_library(library: str, brief: str, more: str, ends: str) -> StateSchema:
+    """`brief` is what a table shows. What is cut off gets the first of `ends`."""
+    return StateSchema(
+        columns=list(dict.fromkeys(_words(f"{brief} {more} job_id start_time_ms end_time_ms message"))),
+        brief=_words(brief),
+        blanks={},
+        status="status",
+        ends=tuple(ends.split()),
+        cut_off=lambda at, why, _: {"status": ends.partition(" ")[0], "message": why, "end_time_ms": at},
+        started="start_time_ms",
+        library=library,
+    )
+
+
+#: Every kind of state. A dashboard is polled for those of the State API in this order.
 SCHEMAS = {
     "jobs": StateSchema(
         columns=_words(
@@ -149,7 +164,54 @@ SCHEMAS = {
         },
         started="creation_time_ms",
     ),
+    "applications": _of_library(
+        "serve", "application status start_time_ms changes message", "", "STOPPED DELETED"
+    ),
+    "deployments": _of_library(
+        "serve",
+        "deployment status target start_time_ms changes message",
+        "application name",
+        "STOPPED DELETED",
+    ),
+    "replicas": _of_library(
+        "serve",
+        "replica deployment status node_id pid start_time_ms end_time_ms message",
+        "application actor_id changes",
+        "STOPPED",
+    ),
+    "datasets": _of_library(
+        "data",
+        "dataset status job_id rows blocks start_time_ms plan message",
+        "node_id",
+        "ABORTED FINISHED FAILED",
+    ),
+    "operators": _of_library(
+        "data",
+        "operator name status rows blocks tasks failed_tasks message",
+        "dataset index queued_blocks spilled_bytes",
+        "ABORTED FINISHED FAILED",
+    ),
+    "train_runs": _of_library(
+        "train",
+        "train_run name status job_id attempts start_time_ms end_time_ms message",
+        "actor_id node_id changes",
+        "ABORTED FINISHED ERRORED",
+    ),
+    "train_attempts": _of_library(
+        "train",
+        "attempt name status workers start_time_ms end_time_ms message",
+        "train_run number",
+        "ABORTED FINISHED ERRORED",
+    ),
+    "train_workers": _of_library(
+        "train",
+        "train_worker name rank status ip pid worker_id message",
+        "train_run attempt local_rank node_rank node_id actor_id",
+        "ABORTED FINISHED ERRORED",
+    ),
 }
+#: Those of the State API.
+LISTED = tuple(kind for kind, schema in SCHEMAS.items() if not schema.library)
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 

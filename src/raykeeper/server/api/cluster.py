@@ -43,11 +43,16 @@ def status(request: web.Request, source: ServedRun, run: Selection) -> Row:
     recorded = run.view.state().dated_document("cluster_status")
     if recorded is None:
         return reply(clusterStatus=None)
-    as_of = None
-    if (state := run.state) != "live":
-        when = f"{datetime.fromtimestamp(recorded.time).astimezone():%Y-%m-%d %H:%M:%S %Z}"
-        as_of = f"As of {when}. The cluster has since {'ended' if state == 'ended' else 'gone silent'}."
-    return reply(clusterStatus=status_for_front_end(recorded.row.get("clusterStatus"), as_of))
+    text = recorded.row.get("clusterStatus")
+    return reply(clusterStatus=status_for_front_end(text, as_of(run, recorded.time)))
+
+
+def as_of(run: Selection, time: float) -> str | None:
+    """Dates a report, unless it still holds."""
+    if (state := run.state) == "live":
+        return None
+    when = f"{datetime.fromtimestamp(time).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    return f"As of {when}. The cluster has since {'ended' if state == 'ended' else 'gone silent'}."
 
 
 @from_run

@@ -15,7 +15,7 @@ from raykeeper.errors import RefError, UsageError
 from raykeeper.json_codec import encode
 from raykeeper.raycompat.api.front_end import FIXED_REPLIES
 from raykeeper.raycompat.api.state_api import LISTS, id_asked_for
-from raykeeper.server.api import cluster, jobs, logs, state
+from raykeeper.server.api import cluster, jobs, libraries, logs, state
 from raykeeper.server.api.run_lookup import RECENT_RUNS, RunFinder
 from raykeeper.server.api.served_run import ServedRun, json_reply
 from raykeeper.server.async_archive import ARCHIVE
@@ -46,6 +46,10 @@ _OF_A_RUN: dict[str, Answer] = {
     "nodes/{node}": cluster.node,
     "logical/actors": cluster.actors,
     "logical/actors/{actor}": cluster.actor,
+    libraries.SERVE: libraries.applications,
+    libraries.DATASETS: libraries.datasets,
+    "api/data/datasets": libraries.datasets,
+    libraries.TRAIN: libraries.train_runs,
 }
 
 

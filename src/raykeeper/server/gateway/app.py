@@ -17,18 +17,18 @@ from raykeeper.archive.keys import RunKey, check_cluster_name
 from raykeeper.errors import UsageError
 from raykeeper.json_codec import encode
 from raykeeper.node.gateway_process import PROBE_PATH
-from raykeeper.raycompat.api.front_end import FIXED_REPLIES
-from raykeeper.raycompat.api.front_end_patches import offer_dead_nodes
+from raykeeper.raycompat.api.front_end_patches import for_a_gateway
 from raykeeper.raycompat.api.log_api import EMPTY_JOB_LOG, driver_log_name
 from raykeeper.raycompat.api.state_api import is_empty_listing
 from raykeeper.raycompat.state.schemas import Row, has_ended
 from raykeeper.raycompat.state.submissions import placed
 from raykeeper.raycompat.state.tasks import job_of
-from raykeeper.server.api import cluster, jobs, logs, state
+from raykeeper.server.api import cluster, jobs, libraries, logs, state
 from raykeeper.server.api.routes import LIST, LOG, SUMMARY
 from raykeeper.server.api.run_lookup import RunFinder
 from raykeeper.server.api.served_run import ServedRun, json_reply, tag_in
 from raykeeper.server.async_archive import AsyncArchive
+from raykeeper.server.gateway.earlier_libraries import EarlierLibraries
 from raykeeper.server.gateway.earlier_runs import EarlierRuns, HistoryCache, as_archived
 from raykeeper.server.gateway.fallback import ArchiveFallback
 from raykeeper.server.gateway.proxy import DashboardProxy, accept, hang_up, is_websocket, join, relay
@@ -41,7 +41,6 @@ PATIENCE = 15.0
 _SHORT = 1000
 _LARGEST_SUBMISSION = 16 << 20
 _KEEP = {"Cache-Control": "private, max-age=86400"}
-_DATASETS = "api/data/datasets/{job}"
 
 
 def create_gateway(
@@ -80,7 +79,8 @@ def create_gateway(
         LIST: gateway.state,
         SUMMARY: gateway.state,
         "api/v0/{kind:tasks}/timeline": gateway.state,
-        _DATASETS: gateway.datasets,
+        libraries.DATASETS: gateway.libraries.datasets,
+        libraries.SERVE: gateway.libraries.applications,
         "nodes/{node}": gateway.node_or_actor,
         "logical/actors/{actor}": gateway.node_or_actor,
     }.items():
@@ -123,6 +123,7 @@ class _Gateway:
         self._cluster = cluster
         self._earlier = EarlierRuns(fallback.memory, cluster)
         self.viewed = ViewedJobs(fallback, self._earlier)
+        self.libraries = EarlierLibraries(fallback, self._earlier)
 
     async def list_jobs(self, request: web.Request) -> web.Response:
         answer, live = await self._live.ask(request, request.rel_url.raw_path_qs)
@@ -172,7 +173,7 @@ class _Gateway:
         answer, _ = await self._live.ask(request, request.rel_url.raw_path_qs)
         if answer.status != 200 or not isinstance(answer.body, bytes):
             return answer
-        script = await asyncio.to_thread(offer_dead_nodes, answer.body)
+        script = await asyncio.to_thread(for_a_gateway, answer.body)
         return web.Response(body=script, content_type="text/javascript", headers=_KEEP)
 
     async def job_log(self, request: web.Request) -> web.StreamResponse:
@@ -267,11 +268,6 @@ class _Gateway:
                 if job and lost and (response := await self._fallback.archived(request, recall)) is not None:
                     return response
             return await relay(request, answer, first)
-
-    async def datasets(self, request: web.Request) -> web.StreamResponse:
-        if tag_in(request.match_info["job"]):
-            return json_reply(FIXED_REPLIES[_DATASETS])
-        return await self._live.forward(request)
 
     async def node_or_actor(self, request: web.Request) -> web.StreamResponse:
         ((kind, name),) = request.match_info.items()

@@ -35,7 +35,7 @@ class ViewedJobs:
         self._asked_at: dict[str, float] = {}  # By tagged job id.
 
     def note(self, request: web.Request, job: Row) -> None:
-        if _is_from_a_browser(request) and job.get("job_id"):
+        if is_from_a_browser(request) and job.get("job_id"):
             self._asked_at = {**self._open(), job["job_id"]: time.monotonic()}
 
     async def actors(self, request: web.Request) -> web.StreamResponse:
@@ -48,7 +48,7 @@ class ViewedJobs:
         return {job: when for job, when in self._asked_at.items() if time.monotonic() - when < _OPEN_FOR}
 
     async def _with_more(self, request: web.Request, path: Sequence[str]) -> web.StreamResponse:
-        if not (_is_from_a_browser(request) and (jobs := self._open())):
+        if not (is_from_a_browser(request) and (jobs := self._open())):
             return await self._fallback.live.forward(request)
         answer, reply = await self._fallback.live.ask(request, request.rel_url.raw_path_qs)
         listed: Any = reply
@@ -77,5 +77,5 @@ def _groups(run: Selection, source: ServedRun, job: str) -> list[Row]:
     return [{**filled("placement_groups", row), "creator_job_id": job} for row in rows]
 
 
-def _is_from_a_browser(request: web.Request) -> bool:
+def is_from_a_browser(request: web.Request) -> bool:
     return request.headers.get("User-Agent", "").startswith("Mozilla")

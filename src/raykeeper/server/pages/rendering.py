@@ -16,18 +16,17 @@ from aiohttp.typedefs import Handler
 from markupsafe import Markup
 
 from raykeeper.errors import RaykeeperError, RefError, StoreError, UsageError
-from raykeeper.host.escapes import uncoloured
+from raykeeper.history.state.cells import gist
 from raykeeper.server.pages import links
 from raykeeper.server.pages.ansi import painted, spelled
 from raykeeper.wording import counted, duration_text, memory_text, size_text
 
 _TONES = {
-    "good": ("succeeded",),
+    "good": ("succeeded", "finished", "healthy"),
     "busy": ("live", "running"),
-    "warn": ("silent", "interrupted", "warning"),
-    "bad": ("failed", "died", "failure"),
+    "warn": ("silent", "interrupted", "warning", "unhealthy", "aborted"),
+    "bad": ("failed", "died", "failure", "errored", "deploy_failed"),
 }
-_LONGEST_GIST = 160
 
 _POLICY = (
     "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -59,15 +58,6 @@ def ago(seconds: float) -> str:
 
 def tone(state: str) -> str:
     return next((name for name, states in _TONES.items() if state.lower() in states), "plain")
-
-
-def gist(message: str) -> str:
-    """The line to read first: a traceback's exception, or else the start."""
-    lines = [line for line in uncoloured(message).splitlines() if line.strip()] or [""]
-    frames = [at for at, line in enumerate(lines) if line.startswith('  File "')]
-    after = [line for line in lines[frames[-1] :] if not line.startswith(" ")] if frames else []
-    line = (after or lines)[0].strip()
-    return line if len(line) <= _LONGEST_GIST else f"{line[:_LONGEST_GIST].rsplit(' ', 1)[0]}…"
 
 
 def _as_text(value: object) -> object:

@@ -16,9 +16,10 @@ from raykeeper.history.outcomes import RUN_ENDED
 from raykeeper.history.overview import run_ending
 from raykeeper.history.selection import Selection
 from raykeeper.history.stacks import StackReport
+from raykeeper.history.state.cells import cells_of, titles_of
 from raykeeper.history.state.run_state import RunState
 from raykeeper.history.timeline import TimelineEvent, timeline, with_deaths
-from raykeeper.raycompat.state.schemas import Row, has_ended
+from raykeeper.raycompat.state.schemas import SCHEMAS, Row, has_ended
 from raykeeper.records.launches import Launch
 from raykeeper.server.pages import table_rows
 from raykeeper.server.pages.charts import lay_out
@@ -27,12 +28,14 @@ from raykeeper.server.pages.rendering import page
 from raykeeper.server.pages.requests import PAGE_ROWS, ListPage, in_run, number_in, paged
 from raykeeper.server.pages.stacks import last_stacks, shown_group
 from raykeeper.server.pages.table_rows import EndedRow
+from raykeeper.server.pages.usage import shown_usage
 from raykeeper.server.pages.verdict import explain
 
 T = TypeVar("T")
 
 FIRST_ROWS = 10
-_LISTS = ("events", "jobs", "tasks", "actors", "workers", "gaps", "nodes", "stacks")
+_OF_LIBRARIES = [kind for kind, schema in SCHEMAS.items() if schema.library]
+_LISTS = ("events", "jobs", "tasks", "actors", "workers", "gaps", "nodes", "stacks", "usage", *_OF_LIBRARIES)
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,9 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
     files = selection.files()
     recorded = last_stacks(selection) if show in (None, "stacks") else StackReport(None, (), ())
     groups = listed("stacks", recorded.groups)
+    usage, usage_nodes = (
+        shown_usage(selection, story, whole=bool(show)) if show in (None, "usage") else (None, [])
+    )
     return page(
         request,
         "run.html",
@@ -95,6 +101,14 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
         workers=listed("workers", _unintended_first(workers), [one for one in workers if not one.intended]),
         gaps=listed("gaps", selection.gaps()),
         nodes=listed("nodes", sorted(story.lives, key=lambda life: life.ending not in ("died", "silent"))),
+        libraries=[
+            (kind, table_rows.library_title(kind), titles_of(kind), listed(kind, state.rows(kind).rows))
+            for kind in _OF_LIBRARIES
+            if show in (None, kind)
+        ],
+        cells_of=cells_of,
+        usage=usage,
+        usage_nodes=usage_nodes,
         stacks=groups,
         stack_report=recorded,
         stack_groups=[shown_group(group, whole=bool(show)) for group in groups.rows],

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from raykeeper.diagnose.briefs.model import Brief, JobBrief
 from raykeeper.history.outcomes import NODE_LEFT
 from raykeeper.raycompat.logs.failures import is_intended
-from raykeeper.raycompat.state.schemas import Row
+from raykeeper.raycompat.state.schemas import SCHEMAS, Row
 from raykeeper.server.pages.links import dashboard_url, output_url
 
 
@@ -93,6 +93,11 @@ def dead_worker(cluster: str, run: str, row: Row, run_ended: str) -> EndedRow:
         log_url=output_url(cluster, run, worker=row["worker_id"]),
         intended=is_intended(exit_type) if exit_type else message in ("", run_ended, NODE_LEFT),
     )
+
+
+def library_title(kind: str) -> str:
+    library = SCHEMAS[kind].library
+    return f"{library.capitalize()} {kind.removeprefix(f'{library}_')}"
 
 
 def _words(constant: object) -> str:
