@@ -16,7 +16,7 @@ from raykeeper.collect.witness import ExitWitness
 from raykeeper.host.cgroups import find_group
 from raykeeper.host.filesystems import parse_mounts
 from raykeeper.host.memory_pressure import MemoryCgroup
-from raykeeper.records.witness import HostSample, ProcessExit
+from raykeeper.records.witness import ProcessExit
 from tests.testbed.reaping_parent import REAPING_PARENT, is_awaiting_an_exit
 from tests.testbed.waiting import wait_until
 
@@ -65,9 +65,9 @@ def test_it_records_how_a_worker_ended(status, tmp_path):
 
     assert (exit.pid, exit.part, exit.status) == (worker, "worker", status)
     assert bool(notes.flushes) == bool(exit.memory) == (status != 0)
-    (sample,) = (record for record in notes if isinstance(record, HostSample))
-    assert {pid for pid, _ in sample.largest} == {raylet.pid, worker}
-    assert 0 < sample.memory_used <= sample.memory_limit
+    if status:
+        assert {pid for pid, _ in exit.host.largest} == {raylet.pid, worker}
+        assert 0 < exit.host.memory_used <= exit.host.memory_limit
 
 
 @pytest.mark.parametrize(("switch", "status"), [("", 3), ("0", None)])
