@@ -48,6 +48,21 @@ def test_each_kind_is_listed(recorder, cli, kind, column, expected):
     assert cli("ls", kind).stdout.count(b"\n") == len(expected) + 1
 
 
+@pytest.mark.parametrize(
+    ("end", "decision", "expected"),
+    [(None, "RETRY", "FINISHED"), (-1, "RAISE", "ERRORED"), (-1, "RETRY", "RESTARTING")],
+)
+def test_trains_status_is_known_without_its_state_tracking(end, decision, expected):
+    (path,) = LIBRARY_LOGS.glob("train/*")
+    text = path.read_text().replace("] RETRY", f"] {decision}")
+    lines = [line for line in text.splitlines() if "[State Transition]" not in line]
+    if end:
+        del lines[max(at for at, line in enumerate(lines) if "Attempting to start" in line) :]
+    rows = train.rows_of_controller("id", entries_in("\n".join(lines).encode(), 0))
+    assert [row["status"] for row in rows["train_runs"]] == [expected]
+    assert rows["train_attempts"][-1]["status"] == ("ERRORED" if end else "FINISHED")
+
+
 def test_changes_and_errors_are_kept(recorder, find):
     state = find("last").view.state()
     (deployment,) = state.rows("deployments").rows

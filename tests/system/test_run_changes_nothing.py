@@ -8,6 +8,7 @@ import pytest
 
 _SMALL = "object_store_memory=10**8, include_dashboard=False"
 _RAY_START = "ray start --head --num-cpus 2 --object-store-memory 100000000"
+_THREE_X = '{"x": 3}'
 _FILES = {
     "reward.py": """
         import ray
@@ -15,6 +16,7 @@ _FILES = {
         ray.get(ray.remote(lambda batch: batch["reward"]).remote({}))
     """,
     "up.sh": f"{_RAY_START} --resources '{{\"x\": 3}}' --include-dashboard=false",
+    "up.py": f"import subprocess; subprocess.run({[*_RAY_START.split(), '--resources', _THREE_X]})",
     "count.py": f"""
         import ray, sys
         ray.init(num_cpus=int(sys.argv[1]), {_SMALL})
@@ -55,6 +57,34 @@ _QUICK = {
     ),
 }
 _LONG = {
+    "a helper in Python starts Ray unless it runs": Script(
+        """#!/bin/sh
+        ray status >/dev/null 2>&1 || python up.py >&2
+        python -c 'import ray; ray.init("auto"); print(ray.cluster_resources()["x"])'
+        """,
+        "3.0\n",
+    ),
+    "it clears its scratch directory": Script(
+        """#!/bin/sh -e
+        export RAY_TMPDIR=${RAY_TMPDIR:-/tmp/scratch}
+        rm -rf "$RAY_TMPDIR"; mkdir -p "$RAY_TMPDIR"
+        python count.py 1
+        [ -n "$RAYKEEPER_RUN" ] || rm -rf "$RAY_TMPDIR"
+        """,
+        "1.0\n",
+    ),
+    "a child with no token file to begin with": Script(
+        f"""
+        import os, ray, subprocess, sys
+        context = ray.init(num_cpus=1, {_SMALL})
+        env = {{name: os.environ[name] for name in ("PATH", "HOME")}}
+        env["RAY_ADDRESS"] = context.address_info["gcs_address"]
+        child = "import ray; ray.init('auto'); print(ray.cluster_resources()['CPU'])"
+        subprocess.run([sys.executable, "-c", child], env=dict(env), check=True)
+        """,
+        "1.0\n",
+        jobs=2,
+    ),
     "a launcher": Script(
         f"""#!/bin/bash
         export PYTHONPATH=$PWD
@@ -232,7 +262,7 @@ _LONG = {
 )
 def test_a_script_does_under_run_what_it_does_bare(network, script):
     is_in_the_home = "env=env" in script.text
-    if "clear=True" in script.text or is_in_the_home:
+    if "clear=True" in script.text or "env=dict" in script.text or is_in_the_home:
         del network.env["RAY_AUTH_TOKEN"]  # Bare, both clusters must then use the one in the home.
     host = network.add("host")
     command = ("./script",) if script.text.startswith("#!") else ("python", "script.py")

@@ -280,6 +280,20 @@ WAITS = {
         None,
         ("multiprocessing.Pool(1).map(time.sleep, [1] * 9999, 1)", "prefetch()"),
     ),
+    "fed_by_the_driver": Wait(
+        """
+        from ray.util.queue import Queue
+        @remote
+        def consume(items):
+            items.get()
+        def fetch():
+            while True: $fault
+        threading.Thread(target=fetch).start()
+        wait(consume.remote(Queue()))
+        """,
+        None,
+        ("time.sleep(2)", "os.system('sleep 1000000')"),
+    ),
     "idle": Wait(
         """
         @remote

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from raykeeper.cli.options.common import archive_option, within_option
-from raykeeper.cli.output.reports import fail_on_damage, note_backlog, note_gaps
+from raykeeper.cli.output.reports import fail_on_damage, note_backlog, note_choice_of_run, note_gaps
 from raykeeper.cli.output.terminal import encoded, say
 from raykeeper.errors import DamageError, RaykeeperError
 from raykeeper.host.escapes import TerminalFilter, one_line
@@ -118,8 +118,8 @@ def command(
         say(f"Ray has restarted in that pod. This is its last run. For the one before, add --in {before}")
     if rank is not None:
         selection = selection.of_rank(rank)
-    elif selection.kind == "name" and not within:
-        say(f"This is from {selection.view.key.run}, the newest run with that name. For another, add --in.")
+    else:
+        note_choice_of_run(selection, within)
     is_of_ranks = merge and not pattern and selection.kind in ("run", "job", "submission")
     logs = (selection.ranks() if is_of_ranks else []) or selection.output(pattern)
     is_named = selection.kind == "name" or is_of_ranks

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import click
 
 from raykeeper.cli.options.common import archive_option, json_option, within_option
-from raykeeper.cli.output.reports import note_gaps, print_json
+from raykeeper.cli.output.reports import note_choice_of_run, note_gaps, print_json
 from raykeeper.cli.output.terminal import encoded, say
 from raykeeper.errors import RaykeeperError
 from raykeeper.host.escapes import plain
@@ -48,8 +48,14 @@ def command(ref: str, within: str | None, archive: str | None, as_json: bool) ->
     is_path = ref not in ("-", "last") and os.path.exists(ref)
     verdict = _of_bundle(Path(ref)) if is_path else None
     is_text = verdict is None and (ref == "-" or (is_path and not os.path.isdir(ref)))
-    if verdict is None:
-        verdict = _of_text(ref, archive) if is_text else why(open_archive(archive).find(ref, within))
+    is_a_part = False
+    if is_text:
+        verdict = _of_text(ref, archive)
+    elif verdict is None:
+        selection = open_archive(archive).find(ref, within)
+        note_choice_of_run(selection, within)
+        verdict, is_a_part = why(selection), selection.kind in ("name", "task", "actor", "worker")
+    assert verdict is not None
     if as_json:
         print_json(report.as_json(verdict))
         return
@@ -63,6 +69,11 @@ def command(ref: str, within: str | None, archive: str | None, as_json: bool) ->
         text = "No findings: no rule knows this text. That does not make it healthy."
     elif any(gap.reason == "damage" for gap in verdict.gaps):
         text = "No findings in what could be read. Part of the run is damaged, and may have held the cause."
+    elif is_a_part:
+        text = (
+            f"No findings: no failure is recorded as having begun in {ref}. Errors that it passed on or "
+            f"got past are in its log. For the whole run: raykeeper why {verdict.run}"
+        )
     else:
         text = (
             f"No findings: nothing is recorded as having failed in {verdict.run if ref == 'last' else ref}."

@@ -32,7 +32,7 @@ _MOST_EARLIER_RUNS = 4
 def why(selection: Selection) -> Verdict:
     """Why a run failed, or what befell one node, pod, job, worker, task or actor in it."""
     verdict = own_verdict(selection)
-    if selection.kind in ("run", "job", "submission"):
+    if selection.kind in ("run", "job", "submission", "name"):
         with contextlib.suppress(RaykeeperError):  # Trouble with another run must not cost this verdict.
             verdict = replace(verdict, findings=tuple(with_changes(selection.view, verdict.findings)))
     findings, gaps = list(verdict.findings), list(verdict.gaps)

@@ -14,7 +14,7 @@ from raykeeper.archive.keys import RunKey
 from raykeeper.archive.records import IMPORTED, STOPPED, SiteSummary
 from raykeeper.history.jobs import JobRecords, SettledJob, settle_jobs
 from raykeeper.history.model import Node, Run, State
-from raykeeper.history.outcomes import RUN_ENDED, Cutoff, cutoff_of
+from raykeeper.history.outcomes import RUN_ENDED, Cutoff, cutoff_of, time_in
 from raykeeper.raycompat.logs import departures
 from raykeeper.raycompat.state.schemas import Row, is_number, well_typed
 from raykeeper.records import witness
@@ -295,18 +295,20 @@ def describe_run(
     deaths = node_deaths(places)
     nodes = [node for place in places for node in describe_nodes(key, place, deaths, now)]
     last = max(places, key=lambda place: place.heard[-1].at)
+    facts = run_facts(places)
     return Run(
         id=key.run,
         cluster=key.cluster,
         state="live" if "live" in states else last.state(now),
         started=places[0].started,
-        last_seen=max(place.last_seen for place in places),
+        # A command may be silent long after the last write.
+        last_seen=max(time_in(facts, "exit_time") or 0, *(place.last_seen for place in places)),
         nodes=len(nodes),
         silent_nodes=sum(node.state == "silent" for node in nodes),
         files=sum(one.files for one in counts),
         size=sum(one.size for one in counts),
         gaps=sum(one.gaps for one in counts),
-        facts=run_facts(places),
+        facts=facts,
         jobs=len(jobs),
         outcomes=dict(Counter(map(status_of, jobs))),
     )

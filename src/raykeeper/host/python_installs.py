@@ -40,7 +40,7 @@ class PythonInstall:
             with contextlib.suppress(OSError):
                 for match in filter(None, map(_PACKAGE.fullmatch, sorted(os.listdir(self._root + folder)))):
                     found.setdefault(re.sub(r"[-_.]+", "-", match[1]).lower(), match[2])
-        return dict(sorted(found.items())) or None
+        return dict(sorted(found.items())) if found or self._config else None
 
     def cuda(self, packages: Mapping[str, str]) -> str | None:
         """That of the packages, or else of the toolkit."""

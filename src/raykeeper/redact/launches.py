@@ -18,6 +18,7 @@ _SETTINGS = re.compile(
     r"|SLURM_(?:JOB_PARTITION|JOB_NUM_NODES|CPUS_PER_TASK|MEM_PER_NODE|GPUS_ON_NODE)"
 )
 _NAME = re.compile(r"[A-Za-z_][\w.%-]{0,99}")
+_FLAG = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z][a-z_-]*")
 _INLINE_CODE = re.compile(r"(python[\d.]*t?(?: -[A-Za-z]+)* -[A-Za-z]*c )(?s:.*)")
 _PYTHONS_OPTIONS = re.compile(r"python[\d.]*t?(?: -[A-Za-z]+)+$")
 _OPAQUE = re.compile(r"[A-Za-z0-9+_-]{16,}=*")
@@ -29,20 +30,21 @@ def masked_command(argv: Sequence[str], environ: Mapping[str, str]) -> str:
         name, is_set, value = word.partition("=")
         if re.fullmatch("-[A-Za-z]*c", before) and _PYTHONS_OPTIONS.search(" ".join(words)):
             word = CODE
-        elif (
-            before.startswith("-")
-            and "=" not in before
-            and not word.startswith("-")
-            and holds_secret(before, word)
-        ):
+        elif _FLAG.fullmatch(before) and not _FLAG.fullmatch(name) and _is_secret(before, word):
             word = MASK
-        elif is_set and " " not in name and holds_secret(name, value):
+        elif is_set and " " not in name and _is_secret(name, value):
             word = f"{name}={MASK}"
         # What has no telling name may still be a key.
         word = _OPAQUE.sub(lambda found: MASK if looks_random(found[0]) else found[0], masker.text(word))
         words.append(_INLINE_CODE.sub(rf"\1{CODE}", word))
     quoted = (word if re.fullmatch(r"[\w@%+=:,./\[\]-]+", word) else shlex.quote(word) for word in words)
     return _cut(masker.text(" ".join(quoted)), _LONGEST_COMMAND)
+
+
+def _is_secret(name: str, value: str) -> bool:
+    """An argument's end is known, so it may have any character in it."""
+    is_mixed = all(re.search(kind, value) for kind in ("[a-z]", "[A-Z]", r"\d", r"[^\w\s./:-]"))
+    return holds_secret(name, value) or (is_mixed and secrecy(name) is not Secrecy.NONE)
 
 
 def masked_variables(environ: Mapping[str, str]) -> dict[str, str | None]:

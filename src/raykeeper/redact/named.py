@@ -180,6 +180,9 @@ def _header(text: str, name: str, at: int) -> tuple[list[SecretSpan], int]:
     at = scheme.end() if scheme else at
     end = end_of(_BARE if scheme else _HEADER_VALUE, text, at)
     value = text[at:end].rstrip()
+    if name.startswith("-"):  # The next option is no part of it.
+        value = "" if value.startswith(MASK) else re.split(r"(?:^| )--?[A-Za-z]", value)[0]
+        end = at + len(value)
     is_prose = all(_PLAIN_WORD.fullmatch(word.rstrip(",")) for word in value.split()[:3])
     if (is_prose and not scheme) or value.startswith(("{", "<")) or not holds_secret(name, value):
         return [], at if end - at < 256 else end

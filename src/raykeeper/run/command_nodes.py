@@ -25,6 +25,7 @@ from raykeeper.host.ports import PortClaim, taken_by_others
 from raykeeper.host.processes import Process
 from raykeeper.node.reported_nodes import ReportedNode, ReportedNodes
 from raykeeper.raycompat import export_switch
+from raykeeper.raycompat.api.auth import create_token_if_missing
 from raykeeper.raycompat.logs.layout import LOGS, RUN_MARKER, default_temp_dir, new_session_name
 from raykeeper.raycompat.process import environment, lifecycle
 from raykeeper.raycompat.process.install import parse_version
@@ -43,6 +44,7 @@ from raykeeper.run.unshimmed import other_rays
 from raykeeper.run.workspace import Workspace
 
 _POLL_SECONDS = 0.1
+_POLLS_TO_RESTORE = 2
 # A command usually ends with its driver, and then its end is to be recorded before Ray's.
 _ORPHAN_SECONDS = 0.3
 _REQUEST_SECONDS = 5
@@ -123,20 +125,17 @@ class CommandNodes:
         self._has_run_ray_start = False
         self._unshimmed: list[Path] = []
         self._moved: dict[int, int] = {}
+        self._polls_without_files = 0
         self._serving, self._closed = threading.Lock(), threading.Event()
         try:
-            self.home.mkdir()
-            run_names.mark(self.home, self.home.name, 0)
+            self._token = workspace.token_file.read_text(errors="surrogateescape")
+            self._make_home()
             run_names.mark(workspace.temp_dir, self.home.name, 0)
-            (self.home / LOGS).mkdir()
-            self._listener = socket.socket(socket.AF_UNIX)
-            self._listener.bind(str(workspace.socket))
+            self._listener = self._listen()
         except OSError as error:
             raise RaykeeperError(
                 f"Cannot write in {workspace.root}: {error.strerror}. Name another place with --temp-dir."
             ) from error
-        self._listener.listen(socket.SOMAXCONN)
-        self._listener.settimeout(_POLL_SECONDS)
         self.nodes = ReportedNodes(
             workspace.token_file, recording.last_look, workspace.adopt_socket_dirs, say
         )
@@ -168,10 +167,38 @@ class CommandNodes:
                 if (session.parent / "session_latest").samefile(session):
                     lifecycle.address_file_in(session.parent).unlink()
 
+    def _make_home(self) -> None:
+        self.home.mkdir(exist_ok=True)
+        run_names.mark(self.home, self.home.name, 0)
+        (self.home / LOGS).mkdir(exist_ok=True)
+
+    def _listen(self) -> socket.socket:
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(str(self._workspace.socket))
+        listener.listen(socket.SOMAXCONN)
+        listener.settimeout(_POLL_SECONDS)
+        return listener
+
+    def _restore_files(self) -> None:
+        """Scripts begin with `rm -rf $RAY_TMPDIR`. That would fail if we put them back while it ran."""
+        has_socket = self._workspace.socket.exists()
+        is_whole = has_socket and (self.home / LOGS).exists()
+        self._polls_without_files = 0 if is_whole else self._polls_without_files + 1
+        if self._polls_without_files < _POLLS_TO_RESTORE or self._closed.is_set():
+            return
+        self._polls_without_files = 0
+        self._workspace.restore(self._token)
+        self._make_home()
+        if not has_socket:
+            old, self._listener = self._listener, self._listen()
+            old.close()
+
     def _serve(self) -> None:
         while not self._closed.is_set():
             with self._serving, contextlib.suppress(OSError, msgspec.MsgspecError, RaykeeperError, KeyError):
                 self.nodes.clear_up(_ORPHAN_SECONDS)
+                with contextlib.suppress(OSError):
+                    self._restore_files()
                 with self._listener.accept()[0] as connection:
                     connection.settimeout(_REQUEST_SECONDS)
                     with connection.makefile("rb") as lines:
@@ -216,6 +243,8 @@ class CommandNodes:
             # `ray.init()` has no argument for this port, and a second cluster on the host could run no jobs.
             node.ports = PortClaim(1)
             overrides["dashboard_agent_listen_port"] = node.ports.ports[0]
+            # As Ray would have. A driver with an environment of its own making looks for it there.
+            create_token_if_missing(os.environ, parse_version(request.version), self._token)
         config = self._options.overrides.get("_system_config")
         names = [*request.system_config, *(config if isinstance(config, dict) else ())]
         words = [f"--system-config={json.dumps(dict.fromkeys(names))}", f"--address={request.address or ''}"]
@@ -245,7 +274,7 @@ class CommandNodes:
         moved = dict(zip(taken, node.ports.ports, strict=True))
         if not self._moved and not self.nodes.by_number:
             # Whatever we cannot lead to the new ports, such as curl, must be refused at the old ones.
-            self._workspace.set_token()
+            self._token = self._workspace.set_token()
         self._moved |= moved
         Path(f"{self._workspace.socket}.ports").write_text(json.dumps(self._moved))
         places = ", ".join(f"{new} for {old}" for old, new in sorted(moved.items()))

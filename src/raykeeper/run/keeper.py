@@ -152,7 +152,10 @@ class Keeper:
                 environ["RAY_USAGE_STATS_ENABLED"] = "0"
         if workers:
             workers.wait_until_joined(self._pause)
-        needs_shim = bool(node_settings(sized) or other_rays())
+        is_alone = not other_rays()
+        if is_alone and not self._cluster and "RAY_AUTH_TOKEN" in os.environ:
+            environ["RAY_AUTH_TOKEN"] = os.environ["RAY_AUTH_TOKEN"]  # The script may give it to curl.
+        needs_shim = bool(node_settings(sized)) or not is_alone
         return session_dir, command_environment(
             environ, socket=workspace.socket, wrappers=workspace.shim_dir, needs_shim=needs_shim
         )

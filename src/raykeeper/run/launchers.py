@@ -13,7 +13,7 @@ from raykeeper.raycompat.process.recognition import has_ray_start
 
 _LONGEST_SCRIPT = 1 << 20
 _SOURCED = re.compile(r"(?m)^\s*(?:\.|source)\s.*?([\w.-]+)[\"']?\s*$")
-_SCRIPTS = re.compile(r"(?<![\w.$-])[\w./-]{1,200}\.(?:sh|bash)\b")
+_SCRIPTS = re.compile(r"(?<![\w.$-])[\w./-]{1,200}\.(?:sh|bash|py)\b")
 _MOST_HELPERS = 50
 
 

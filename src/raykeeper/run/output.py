@@ -32,6 +32,9 @@ class OutputLog:
 
     def append(self, data: bytes) -> None:
         try:
+            if self._fd is not None and not os.fstat(self._fd).st_nlink and self._path.parent.exists():
+                os.close(self._fd)  # The command has cleared Ray's temp dir.
+                self._fd = None
             if self._fd is None:
                 self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
             if self._unreported:

@@ -73,10 +73,21 @@ class Workspace:
             environ, root=self.root, token_file=self.token_file, usage_stats=usage_stats
         )
 
-    def set_token(self, token: str = "") -> None:
+    def set_token(self, token: str = "") -> str:
         """By default a new one."""
+        token = token or secrets.token_hex(32)
         self.token_file.touch(0o600)
-        self.token_file.write_text(token or secrets.token_hex(32), errors="surrogateescape")
+        self.token_file.write_text(token, errors="surrogateescape")
+        return token
+
+    def restore(self, token: str) -> None:
+        """Put our files back, after the command has cleared what it takes for Ray's scratch directory."""
+        self.root.mkdir(0o700, exist_ok=True)
+        status = self.root.lstat()
+        if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
+            raise PermissionError(f"{self.root} is now someone else's")
+        self.root.chmod(0o700)
+        _write_own_files(self, token, front=os.getppid())
 
     def adopt(self, directories: Collection[Path]) -> None:
         """Have `remove` take these session or socket dirs too, in whichever process it is called."""
@@ -162,18 +173,22 @@ def _is_usable(parent: str) -> bool:
 def _furnish(root: Path, token: str) -> Workspace:
     workspace = Workspace(root)
     try:
-        # A keeper that takes the directory over blocks signals, so `clean` must send its own to this process.
-        mark_as_ours(root, front=observe(os.getpid()))
-        workspace.temp_dir.mkdir(exist_ok=True)
-        (workspace.temp_dir / SELF_RECORDED_MARKER).touch()
-        workspace.set_token(token)
-        workspace.shim_dir.mkdir(exist_ok=True)
-        (workspace.shim_dir / "ray").write_bytes(os.fsencode(ray_wrapper()))
-        (workspace.shim_dir / "ray").chmod(0o700)
+        _write_own_files(workspace, token, front=os.getpid())
     except OSError:
         workspace.remove()
         raise
     return workspace
+
+
+def _write_own_files(workspace: Workspace, token: str, front: int) -> None:
+    # A keeper that takes the directory over blocks signals, so `clean` must send its own to this process.
+    mark_as_ours(workspace.root, front=observe(front))
+    workspace.temp_dir.mkdir(exist_ok=True)
+    (workspace.temp_dir / SELF_RECORDED_MARKER).touch()
+    workspace.set_token(token)
+    workspace.shim_dir.mkdir(exist_ok=True)
+    (workspace.shim_dir / "ray").write_bytes(os.fsencode(ray_wrapper()))
+    (workspace.shim_dir / "ray").chmod(0o700)
 
 
 def _attempt(remove: Callable[[PinnedPath], SessionRemains], path: Path) -> SessionRemains:

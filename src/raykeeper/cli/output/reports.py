@@ -6,12 +6,15 @@ import json
 import sys
 from collections.abc import Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from raykeeper.cli.output.terminal import encoded, say
 from raykeeper.errors import DamageError
 from raykeeper.host.escapes import one_line
 from raykeeper.wording import size_text
+
+if TYPE_CHECKING:
+    from raykeeper.history.selection import Selection
 
 _MOST_NOTES = 10
 
@@ -53,6 +56,11 @@ def time_text(seconds: float) -> str:
         return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}" if seconds else "-"
     except (ValueError, OverflowError, OSError):
         return "-"
+
+
+def note_choice_of_run(selection: Selection, within: str | None) -> None:
+    if selection.kind == "name" and not within:
+        say(f"This is from {selection.view.key.run}, the newest run with that name. For another, add --in.")
 
 
 def note_gaps(gaps: Sequence[object]) -> None:

@@ -67,6 +67,17 @@ class Party:
         return self.doing == "busy" or self.has_a_helper or (self.doing == "call" and not self.is_asleep)
 
     @property
+    def has_other_work(self) -> bool:
+        """Another thread of the program is neither stuck nor waiting for Ray, and may yet call an actor."""
+        return any(
+            thread is not self.thread
+            and _is_users(stack)
+            and wait_in(stack)[0] != "ray"
+            and not (thread.on_lock and thread.asleep >= self.long)
+            for thread, stack in self.process.threads()
+        )
+
+    @property
     def is_silent(self) -> bool:
         return self.process.sample.silent >= self.long
 

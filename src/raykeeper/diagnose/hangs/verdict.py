@@ -58,7 +58,10 @@ def with_hangs(
     """A hang goes before what ended its job, unless it is only possible, and after what may have begun it."""
     ranked = list(findings)
     if any(job.was_timed_out for job in jobs):
-        ranked = [replace(one, **_TIMED_OUT) if one.cause == "interrupted" else one for one in ranked]
+        ends = [one for one in ranked if one.cause == "interrupted"]
+        ranked = [one for one in ranked if one not in ends[1:]]
+        every = {"jobs": tuple(dict.fromkeys(id for one in ends for id in one.jobs)), **_TIMED_OUT}
+        ranked = [replace(one, **every) if one in ends else one for one in ranked]
     for job in reversed(jobs):
         if (found := judge(job)) is None or not wanted(found):
             continue

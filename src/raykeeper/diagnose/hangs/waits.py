@@ -232,8 +232,8 @@ def find_blocked_call(job: Standstill) -> Finding | None:
         waits = f", while {waiters[0].name} {_doing(waiters[0])}" if waiters else ""
         actors = {task.actor for task in job.tasks if task.worker == guilty.process.worker} - {None}
         queued = [task.name for task in job.tasks if task.state == "queued" and task.actor in actors]
-        behind = f" {queued[0]} is queued behind it." if queued else ""
-        return hang(
+        behind = f" A call of {queued[0]} is queued behind it." if queued else ""
+        found = hang(
             "likely" if is_stuck else "possible",
             guilty,
             f"{guilty.name}{too} {_doing(guilty)}{waits}.{behind}",
@@ -241,9 +241,22 @@ def find_blocked_call(job: Standstill) -> Finding | None:
             fix="See what that line waits for, and give it a timeout.",
             to_settle=_MAY_BE_WOKEN if is_stuck else _MAY_BE_SLOW,
         )
+        is_for_a_call = actors and not queued and python_waits_in(guilty.stack)
+        return _unless_fed(found, waiters) if is_for_a_call else found
     if blocked:
         return None
-    return _all_wait(job, waiters) if is_awaited else _driver_alone(job)
+    if not is_awaited:
+        return _driver_alone(job)
+    return (waiting := _all_wait(job, waiters)) and _unless_fed(waiting, job.parties)
+
+
+def _unless_fed(found: Finding, parties: Sequence[Party]) -> Finding:
+    """What waits on a queue or an event may be fed by a thread that runs no task."""
+    feeder = next((party for party in parties if party.has_other_work), None)
+    if feeder is None:
+        return found
+    doubt = f"Another thread of {feeder.name} is still at work, and may yet wake it."
+    return replace(found, certainty="possible", stuck_since=None, to_settle=doubt)
 
 
 def _driver_alone(job: Standstill) -> Finding | None:
@@ -273,7 +286,7 @@ def _all_wait(job: Standstill, waiters: Sequence[Party]) -> Finding | None:
     at_queues = [party for party in waiters if is_at_rays_queue(party.stack)]
     if at_queues and all(task.name.startswith(QUEUE_ACTOR) for task in awaiting):
         guilty = min(at_queues, key=lambda party: party.process.sample.is_driver)
-        summary = f"{guilty.name} waits on a `ray.util.queue` at {guilty.where}, and nothing else runs."
+        summary = f"{guilty.name} waits on a `ray.util.queue` at {guilty.where}, and no other task runs."
         fix = "See what became of whatever should fill or empty that queue, and give the call a timeout."
         return hang("likely", guilty, summary, waiters, fix=fix, to_settle=_MAY_BE_WOKEN)
     if awaiting:

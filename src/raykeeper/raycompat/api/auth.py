@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -37,6 +38,15 @@ def find_token(environ: Mapping[str, str]) -> str | None:
         return token_file(environ).read_text().strip() or None
     except (OSError, ValueError):
         return None
+
+
+def create_token_if_missing(environ: Mapping[str, str], version: tuple[int, ...] | None, token: str) -> None:
+    """Leave a token where `ray.init()` of that version would have left one."""
+    if auth_mode(environ, version) == "token" and not find_token(environ):
+        with contextlib.suppress(OSError):
+            token_file(environ).parent.mkdir(exist_ok=True)
+            with open(os.open(token_file(environ), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+                file.write(token)
 
 
 def offered_token(headers: Mapping[str, str], cookies: Mapping[str, str]) -> str | None:

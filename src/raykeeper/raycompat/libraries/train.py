@@ -1,6 +1,7 @@
 """Ray Train's runs, their attempts and their workers, from the log of each run's controller.
 
-Train's own record of these is off by default, and takes one more actor and the driver's consent.
+Train's own record of these is off by default, and takes one more actor and the driver's consent. Only
+with that does the controller log its transitions, so they are otherwise told from what it does.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ def rows_of_controller(controller: str, entries: Iterable[LogEntry]) -> dict[str
     """By kind. `controller` is the id of its worker, which names a run that has not logged its own."""
     run: Row = {"train_run": controller[:32]}
     attempts: list[Row] = []
+    shut_down = None  # When its workers were, if no others were started since.
     for when, text, source in entries:
         if "status" not in run:
             run |= {key: getattr(source, key) for key in ("job_id", "node_id", "actor_id")}
@@ -37,26 +39,41 @@ def rows_of_controller(controller: str, entries: Iterable[LogEntry]) -> dict[str
             run["train_run"] = id[1]
         elif size := _ATTEMPT.match(text):
             _end_last(attempts, when, "FINISHED")  # As when a group is resized.
+            note_change(run, when, "SCHEDULING")
+            shut_down = None
             attempts.append(
                 {"status": "PENDING", "workers": int(size[1]), "start_time_ms": when, "ranks": []}
             )
         elif text.startswith("Started training worker group") and attempts:
             attempts[-1].update(status="RUNNING", ranks=_WORKER.findall(text))
+            note_change(run, when, "RUNNING")
+        elif text.startswith("Worker group shutdown successful"):
+            shut_down = when
         elif text.startswith("[FailurePolicy]"):
             run["error"] = (text.partition("Error: ")[2] or text).removeprefix(_OF_WORKERS)
+            if text.startswith("[FailurePolicy] RAISE"):
+                _change(run, attempts, when, "ERRORED")
+            elif run["status"] == "RUNNING":
+                note_change(run, when, "RESTARTING")
             _end_last(attempts, when, "ERRORED", run["error"])
         elif (transition := _TRANSITION.match(text)) and transition[1] != "SHUTTING_DOWN":
-            status = transition[1]
-            note_change(run, when, status, as_message(run.get("error", "")) if status == "ERRORED" else "")
-            if status in _ENDS:
-                run["end_time_ms"] = when
-                _end_last(attempts, when, status)
+            _change(run, attempts, when, transition[1])
+    if shut_down and run["status"] == "RUNNING":
+        _change(run, attempts, shut_down, "FINISHED")
     run["attempts"] = len(attempts)
     common = {key: run.get(key) for key in ("train_run", "name", "job_id")}
     for number, attempt in enumerate(attempts, 1):
         attempt |= {**common, "number": number, "attempt": f"{run['train_run'][:12]}/{number}"}
     workers = [{**common, **row} for attempt in attempts for row in _workers(attempt)]
     return dict(zip(KINDS, ([run] if "status" in run else [], attempts, workers), strict=True))
+
+
+def _change(run: Row, attempts: Sequence[Row], when: int, status: str) -> None:
+    error = run.get("error", "") if status == "ERRORED" else ""
+    note_change(run, when, status, as_message(error))
+    if status in _ENDS:
+        run["end_time_ms"] = when
+        _end_last(attempts, when, status, error)
 
 
 def _end_last(attempts: Sequence[Row], when: int, status: str, error: str = "") -> None:
