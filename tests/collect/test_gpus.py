@@ -61,6 +61,16 @@ def test_use_xids_errors_a_lost_gpu_and_a_hang_are_all_seen(gpus, monkeypatch):
     assert watch.samples == ()
 
 
+def test_a_gpu_that_is_lost_just_before_the_end_is_seen(gpus, monkeypatch):
+    monkeypatch.setattr(gpu_watch, "_LAST_READING", 30)
+    events = []
+    watch = gpu_watch.GpuWatch(RecordBuffer("writer", lambda: None), dict, events.append)
+    wait_until(lambda: watch.samples)
+    gpus.set(1, is_lost=True)
+    watch.close()
+    assert [(one.kind, one.index) for one in events] == [("lost", 1)]
+
+
 def test_doctor_tells_of_sick_and_held_gpus(gpus, monkeypatch):
     def statuses(**environ):
         return {one.check: one.status for one in checks.examine(environ)}

@@ -9,12 +9,13 @@ import pytest
 
 from raykeeper.collect.usage.shortage import MEMORY, ShortageWatch
 from raykeeper.diagnose.ends.exits import finding
+from raykeeper.diagnose.usage import memory
 from raykeeper.diagnose.usage.gpu_faults import GpuFault, faults_among, with_gpu_faults
 from raykeeper.diagnose.usage.memory import course_of_memory, holders_of_gpu
 from raykeeper.history.growth import growth_of
 from raykeeper.records import gpus, witness
 from raykeeper.records.gpus import GpuEvent
-from raykeeper.records.witness import Consumer, GpuSample, GpuUser, HostSample
+from raykeeper.records.witness import Consumer, GpuSample, GpuUser, HostSample, ProcessExit
 from tests.doubles.sessions import SESSION, Session
 
 _GIB = 1 << 30
@@ -55,6 +56,7 @@ def test_a_warning_comes_once_and_only_for_what_runs_out(percent, notice):
         (lambda t: 1 + t / 100, "steady", ""),
         (lambda t: min(t, 10) + t / 500, "steady", ""),  # After a start that is larger.
         (lambda t: 1 + min(t, 300) / 100, "uneven", "levelled off"),
+        (lambda t: 1 + max(0, min(t, 970) - 720) / 10, "steady", ""),  # It stalls at the limit.
         (lambda t: 1 if t < 990 else 9, "jump", ""),
         (lambda t: 9 if 500 < t < 600 else 1, "jump", "fell"),
         (lambda t: 5 + t % 20 / 1000, "none", ""),
@@ -143,6 +145,36 @@ def test_earlier_faults_are_counted_across_runs(tmp_path, record, cli):
         recorder.stop()
     (found,) = json.loads(cli("why", f"{SESSION}2", "--json").stdout)["findings"]
     assert found["summary"].endswith("The archive has 1 earlier fault of this GPU.")
+
+
+@pytest.mark.parametrize(
+    ("error", "has_run_out", "expected"),
+    [
+        (
+            "RuntimeError: DataLoader worker (pid 9) is killed by signal: Killed.",
+            True,
+            ("kernel-oom", "likely"),
+        ),
+        ("CalledProcessError: 'sort' died with <Signals.SIGKILL: 9>.", False, ("kernel-oom", "possible")),
+        ("BrokenProcessPool: A process was terminated abruptly", False, ("user-exception", "certain")),
+    ],
+)
+def test_a_killed_child_is_no_fault_of_the_code(error, has_run_out, expected):
+    found = replace(finding("user-exception", "certain", "task", "It raised."), error=error)
+    assert memory.is_of_a_killed_child(found)
+    found = memory.as_killed_child(found, has_run_out)
+    assert (found.cause, found.certainty) == expected
+
+
+def test_what_a_stopping_raylet_kills_is_not_put_down_to_the_kernel(session, record, cli):
+    recorder = record(session.start_node()).catch_up()
+    notes = recorder.recorder.notes
+    for sample in _samples(lambda t: 1):
+        notes.append(witness.CHANNEL, witness.SAMPLES, sample)
+    for exit in (ProcessExit(1000, 7, "worker", -9, cgroup_ooms=1), ProcessExit(1000.1, 8, "raylet", 0)):
+        notes.append(witness.CHANNEL, witness.EXITS, exit)
+    recorder.stop()
+    assert cli("usage").stdout.count(b"The kernel killed") == cli("usage").stdout.count(b"some process") == 1
 
 
 def test_samples_cost_a_bucket_no_request_of_their_own(store, session, record, cli):

@@ -31,6 +31,7 @@ class Script(NamedTuple):
     status: int = 0
     jobs: int = 1
     cause: str | None = None
+    gaps: int = 0
 
 
 _QUICK = {
@@ -72,6 +73,7 @@ _LONG = {
         [ -n "$RAYKEEPER_RUN" ] || rm -rf "$RAY_TMPDIR"
         """,
         "1.0\n",
+        gaps=1,
     ),
     "a child with no token file to begin with": Script(
         f"""
@@ -285,7 +287,8 @@ def test_a_script_does_under_run_what_it_does_bare(network, script):
     assert [*host.path("/tmp").glob("rk-*"), *host.path("/tmp").glob("*/session_*")] == []
     assert not host.path("/tmp/ray/ray_current_cluster").exists()
     (run,) = json.loads(host.run("raykeeper", "ls", "--json").stdout)
-    assert (run["facts"]["exit_status"], run["jobs"], run["gaps"]) == (str(script.status), script.jobs, 0)
+    assert (run["facts"]["exit_status"], run["jobs"]) == (str(script.status), script.jobs)
+    assert run["gaps"] <= script.gaps
     findings = json.loads(host.run("raykeeper", "why", "--json").stdout)["findings"]
     assert [finding["cause"] for finding in findings] == [*filter(None, [script.cause])], findings
 

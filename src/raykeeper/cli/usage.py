@@ -8,6 +8,8 @@ from raykeeper.cli.options.common import archive_option, json_option, within_opt
 from raykeeper.cli.output.reports import fail_on_damage, note_gaps, print_json, print_line
 from raykeeper.cli.output.terminal import finish_output
 
+_MOST_DETAILS = 20_000  # Seven nodes for a day. Beyond that, consumers and GPUs come from fewer samples.
+
 
 @click.command("usage", short_help="Show CPU, memory, disk, network and GPUs over time.")
 @click.argument("ref", default="last")
@@ -29,7 +31,7 @@ def command(ref: str, within: str | None, archive: str | None, as_json: bool) ->
     from raykeeper.history.usage_report import usage_report
 
     selection = open_archive(archive).find(ref, within)
-    report = usage_report(selection)
+    report = usage_report(selection, most_details=None if as_json else _MOST_DETAILS)
     if as_json:
         print_json(usage.as_json(report))
     elif report.nodes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Literal, NamedTuple
 
 from raykeeper.wording import duration_text, memory_text
@@ -13,6 +13,7 @@ _PARTS, _LEAST_SHARE = 4, 0.1
 _LEAST_RISE, _LEAST_FRACTION = 48 << 20, 0.05
 _NEAR_THE_PEAK = 0.97
 _A_MOMENT = 8.0
+_SKIPPED = (0, 0.1, 0.25, 0.5)
 
 Point = tuple[float, int]  # A time and a size.
 
@@ -69,14 +70,15 @@ def growth_of(points: Sequence[Point]) -> Growth:
     if end[1] - low < least:
         return Growth("none", points[0], end, "fell" if has_fallen else "")
     began = max(at for at, (_, size) in enumerate(points) if size <= low + (end[1] - low) / 50)
-    # A leak may begin after a start that is larger than it.
-    for skipped in (0, 0.1, 0.25, 0.5):
-        since = points[began][0] + skipped * (end[0] - points[began][0])
-        late = points[bisect_left(points, (since, 0)) :]
-        if end[1] - late[0][1] >= least and end[0] - late[0][0] > _A_MOMENT and is_steady(late):
-            return Growth("steady", late[0], end, "fell" if has_fallen else "")
     top = points[high[0]]
     has_stayed = end[0] - top[0] >= max(_A_MOMENT, (top[0] - points[began][0]) / 4)
+    # A leak may begin after a start that is larger than it, and stall for a moment at the limit.
+    for rise, skipped in product([points] if has_stayed else [points, points[: high[0] + 1]], _SKIPPED):
+        last = rise[-1]
+        since = points[began][0] + skipped * (last[0] - points[began][0])
+        late = rise[bisect_left(rise, (since, 0)) :] or [last]
+        if last[1] - late[0][1] >= least and last[0] - late[0][0] > _A_MOMENT and is_steady(late):
+            return Growth("steady", late[0], last, "fell" if has_fallen else "")
     then: Literal["", "levelled off", "fell"] = "fell" if has_fallen else "levelled off" if has_stayed else ""
     moment = min(max(0, high[0] - 1), bisect_left(points, (top[0] - _A_MOMENT, 0)))
     before = min(reversed(points[moment : high[0] + 1]), key=lambda point: point[1] // _LEAST_RISE)

@@ -24,7 +24,7 @@ from raykeeper.wording import memory_text
 
 Unit = Literal["bytes", "bytes/s", "cores", "percent"]
 
-_NAMED_WITHIN = 90.0
+_NAMED_WITHIN, _STOPPING, _ONE_KILL = 90.0, 1.0, 10.0
 _LEAST_TOP = {"bytes": 1 << 20, "bytes/s": 1 << 16, "cores": 1, "percent": 100}
 _T = TypeVar("_T")
 
@@ -244,13 +244,19 @@ def _marks(directory: LogDirectory, samples: Sequence[tuple[float, Sequence[Cons
     """What only the witnesses know. Ray's own account of deaths is in the run's timeline."""
     exits = records_in([directory], witness.CHANNEL, witness.EXITS, ProcessExit)
     named = {one.pid: (time, one.name) for time, consumers in samples for one in consumers}
+    # A raylet that is told to stop kills its workers and agents, whoever else the kernel has just killed.
+    stops = [exit.time for exit in exits if exit.part == "raylet" and exit.status == 0]
     marks = []
     for exit in exits:
-        is_oom = exit.status in (None, -signal.SIGKILL) and bool(exit.kernel_line or exit.cgroup_ooms)
+        is_stopped = any(abs(exit.time - stop) < _STOPPING for stop in stops)
+        is_killed = exit.status in (None, -signal.SIGKILL) and not is_stopped
         when, name = named.get(exit.pid, (0.0, ""))
         who = f"{name if abs(exit.time - when) < _NAMED_WITHIN else exit.part} (pid {exit.pid})"
-        if is_oom:
+        if exit.kernel_line or (is_killed and exit.cgroup_ooms):
             marks.append(UsageMark(exit.time, f"The kernel killed {who} for lack of memory", True))
+    for exit in exits:
+        if exit.cgroup_ooms and all(abs(exit.time - one.time) > _ONE_KILL for one in marks):
+            marks.append(UsageMark(exit.time, "The kernel killed some process for lack of memory", True))
     for event in records_in([directory], gpus.CHANNEL, gpus.EVENTS, gpus.GpuEvent):
         where = "NVIDIA's driver" if event.index is None else f"GPU {event.index}"
         marks.append(UsageMark(event.time, f"{where}: {event.words}"))

@@ -16,6 +16,7 @@ from raykeeper.wording import duration_text, memory_text
 
 _MARGIN = 1.25
 _FULL = 0.93  # Ray's memory monitor kills a little above this.
+_OF_A_LEAK = 0.2  # Of all memory, for it to be why that ran out.
 _ONE_DEATH = 3.0
 _AROUND_A_JOB = 5.0
 _NO_SAMPLES = (
@@ -128,7 +129,10 @@ def _with_advice(report: UsageReport) -> UsageReport:
         notes.append("No actor or task kept growing to its end, as one that leaks would.")
     most, wanted = memory_text(int(max(needs))), None
     if any(map(_has_run_out, report.nodes)):
-        more = "More would only put that off while it grows." if leaks else "Try twice as much."
+        is_a_leak = leaks and leaks[0][0].growth.rise >= _OF_A_LEAK * max(needs)
+        more = "More would only put that off while it grows." if is_a_leak else "Try twice as much."
+        limits = [need.limit for node in report.nodes if (need := _need(node)) and _has_run_out(node)]
+        most = memory_text(int(max([*needs, *filter(None, limits)])))
         notes.append(f"Memory ran out, so what it needs is not known: more than {most} a node. {more}")
     else:
         step = 1 << 30 if max(needs) > 2 << 30 else 256 << 20

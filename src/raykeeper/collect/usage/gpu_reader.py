@@ -11,6 +11,7 @@ import os
 import select
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -68,7 +69,7 @@ def has_driver() -> bool:
 
 
 def start_reader() -> subprocess.Popen[bytes]:
-    """It ends with its input."""
+    """It reads at once for each byte of its input, and ends with that."""
     return subprocess.Popen(
         python_call(__name__),
         stdin=subprocess.PIPE,
@@ -175,15 +176,17 @@ def _print_xids(nvml: Any, events: Any, gpus: list[_Gpu]) -> None:
             _print(GpuReport(now, (msgspec.structs.replace(gpu.last, holders=holders),), event.eventData))
 
 
-def _end_with_input() -> None:
-    os.read(0, 1)
+def _follow_input(asked: threading.Event) -> None:
+    while os.read(0, 1):
+        asked.set()
     os._exit(0)
 
 
 def main() -> None:
     import pynvml as nvml
 
-    in_background(_end_with_input)
+    asked = threading.Event()
+    in_background(_follow_input, asked)
     try:
         nvml.nvmlInit()
         count = nvml.nvmlDeviceGetCount()
@@ -199,4 +202,5 @@ def main() -> None:
     while True:
         began = time.process_time()
         _print(GpuReport(time.time(), tuple(gpu.read() for gpu in gpus)))
-        time.sleep(min(5 * _PACE, max(_PACE, (time.process_time() - began) / _SHARE_OF_A_CORE)))
+        asked.wait(min(5 * _PACE, max(_PACE, (time.process_time() - began) / _SHARE_OF_A_CORE)))
+        asked.clear()

@@ -21,6 +21,7 @@ from raykeeper.threads import in_background
 HUNG_AFTER = 30.0
 _REPEAT = 10.0  # One fault can come thousands of times a second.
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 3600.0
+_LAST_READING = 0.3
 _MOST_USERS = 8
 _DEAF = "The NVIDIA driver does not tell of this node's Xids, so faults of its GPUs may be missing."
 
@@ -50,10 +51,16 @@ class GpuWatch:
         self._users: dict[int, tuple[GpuUser, ...]] = {}
         self._stored_at: dict[tuple[object, ...], float] = {}
         self._reader: subprocess.Popen[bytes] | None = None
-        self._closed = threading.Event()
+        self._closed, self._has_read = threading.Event(), threading.Event()
         in_background(self._keep_reading)
 
     def close(self) -> None:
+        """With a last reading, since a job may end within a moment of losing its GPU."""
+        if self.samples and self._reader and self._reader.stdin and not self._closed.is_set():
+            self._has_read.clear()
+            with contextlib.suppress(OSError, ValueError):
+                self._reader.stdin.write(b"\n")
+                self._has_read.wait(_LAST_READING)
         self._closed.set()
         if self._reader:
             self._reader.kill()
@@ -78,6 +85,7 @@ class GpuWatch:
             elif report:
                 heard, is_hung = time.monotonic(), False
                 self._take(report)
+                self._has_read.set()
             if not is_hung and (silence := time.monotonic() - heard) >= HUNG_AFTER:
                 self.samples, is_hung = (), True
                 users = tuple(user for found in self._users.values() for user in found)

@@ -51,6 +51,8 @@ def _in_brief(found: Finding, hosts: Mapping[str, str | None], masker: RecordMas
     likeness = f"{(found.error or '').partition(':')[0]} {place or ''}" if found.error else ""
     if found.cause == "native-crash":
         likeness = place or " ".join(_SIGNAL.findall(found.summary)[:1])
+    elif found.cause == "gpu-fault":
+        likeness = str(found.xid)
     elif found.cause == "worker-killed":
         likeness = " ".join(_SIGNAL.findall(found.summary)[:1])
     return BriefCause(

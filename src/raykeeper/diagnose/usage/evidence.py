@@ -19,7 +19,7 @@ from raykeeper.history.names import RunNames
 from raykeeper.history.record_streams import host_samples, records_in
 from raykeeper.history.runview import RunView, each_view
 from raykeeper.raycompat.state.schemas import is_number
-from raykeeper.records import gpus
+from raykeeper.records import gpus, witness
 from raykeeper.records.witness import GpuUser
 
 _MOST_FAULTS, _MOST_EXPLAINED = 20, 10
@@ -46,7 +46,8 @@ class UsageEvidenceReader:
         return [*map(self._with_memory, found[:_MOST_EXPLAINED]), *found[_MOST_EXPLAINED:]]
 
     def _with_memory(self, found: Finding) -> Finding:
-        if found.cause not in (*memory.OF_A_NODE, *memory.OF_A_GPU) or not found.time:
+        is_of_a_child = memory.is_of_a_killed_child(found)
+        if not (is_of_a_child or found.cause in (*memory.OF_A_NODE, *memory.OF_A_GPU)) or not found.time:
             return found
         labelled = (
             (one, log.labels)
@@ -60,6 +61,11 @@ class UsageEvidenceReader:
         if directory is None:
             return found
         samples = host_samples(directory)
+        if is_of_a_child:
+            exits = records_in([directory], witness.CHANNEL, witness.EXITS, witness.ProcessExit)
+            has_run_out = memory.has_run_out(samples, exits, found.time)
+            course = memory.course_of_memory(samples, found.time) if has_run_out else None
+            return replace(memory.as_killed_child(found, has_run_out), memory=course)
         if found.cause in memory.OF_A_NODE:
             return replace(found, memory=memory.course_of_memory(samples, found.time))
         pid = int(labels["pid"]) if labels else found.pid

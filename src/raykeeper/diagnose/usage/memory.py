@@ -2,18 +2,52 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from raykeeper.diagnose.model import Finding
+from raykeeper.diagnose.rules import CAUSES
 from raykeeper.history.growth import growth_of
 from raykeeper.history.usage import ConsumerUsage, consumers_in
 from raykeeper.raycompat.node_metrics import OBJECT_STORE, OF_RAY
-from raykeeper.records.witness import Consumer, GpuSample, GpuUser, HostSample
+from raykeeper.records.witness import Consumer, GpuSample, GpuUser, HostSample, ProcessExit
 from raykeeper.wording import duration_text, memory_text
 
 OF_A_NODE, OF_A_GPU = ("kernel-oom", "ray-memory-monitor"), ("cuda-oom",)
 _LATEST = 60.0  # A sample from longer before says nothing of the end.
 _FAR_FROM_FULL, _A_JUMP, _FULL_GPU = 0.8, 0.1, 0.5
+_NEARLY_FULL = 0.9
 _LAST_SAMPLES, _MOST_NAMED = 3, 3
+_SIGKILL = re.compile(r"killed by signal: Killed|SIGKILL|exit (?:code|status) (?:-9|137)\b")
+_KILLED_CHILD = re.compile(rf"{_SIGKILL.pattern}|BrokenProcessPool|DataLoader worker .* exited unexpectedly")
+
+
+def is_of_a_killed_child(found: Finding) -> bool:
+    """Whether its error only says that a process which the program started got SIGKILL."""
+    return found.cause in ("user-exception", "unknown") and bool(_KILLED_CHILD.search(found.error or ""))
+
+
+def as_killed_child(found: Finding, has_run_out: bool) -> Finding:
+    error, cause = (found.error or "").rstrip(". "), CAUSES["kernel-oom"]
+    if not has_run_out and not _SIGKILL.search(error):
+        return found  # A pool breaks when a process crashes, too.
+    why = "when memory ran out" if has_run_out else "which is most often for lack of memory"
+    return replace(
+        found,
+        cause=cause.id,
+        certainty="likely" if has_run_out else "possible",
+        summary=f"A process that {found.subject} had started was killed, {why}. It raised {error}.",
+        fix=found.fix if found.outcome == "recovered" else cause.fix,
+        to_settle=cause.to_settle,
+    )
+
+
+def has_run_out(samples: Sequence[HostSample], exits: Sequence[ProcessExit], when: float) -> bool:
+    before = [one for one in samples if -_LATEST / 4 <= one.time - when <= 0 and one.memory_limit]
+    return any(one.cgroup_ooms and abs(one.time - when) < _LATEST / 4 for one in exits) or any(
+        (one.memory_peak or one.memory_used or 0) >= _NEARLY_FULL * (one.memory_limit or 0) for one in before
+    )
 
 
 def course_of_memory(samples: Sequence[HostSample], when: float) -> str | None:

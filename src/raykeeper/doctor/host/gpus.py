@@ -106,7 +106,7 @@ def _held(gpus: Sequence[GpuReading], holders: Sequence[GpuHolder]) -> Check:
             return unknown(HELD, summary, "Run `nvidia-smi` on the host, outside any container.")
     known = [one for one in holders if one.name]
     return passed(
-        HELD, f"In use, but by no leftover of Ray's: {listed(known)}." if known else "All are free."
+        HELD, f"In use, but by no leftover of Ray's: {listed(known)}." if known else "No process holds one."
     )
 
 

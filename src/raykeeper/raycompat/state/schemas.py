@@ -165,13 +165,13 @@ SCHEMAS = {
         started="creation_time_ms",
     ),
     "applications": _of_library(
-        "serve", "application status start_time_ms changes message", "", "STOPPED DELETED"
+        "serve", "application status start_time_ms changes message", "", "STOPPED DELETED DEPLOY_FAILED"
     ),
     "deployments": _of_library(
         "serve",
         "deployment status target start_time_ms changes message",
         "application name",
-        "STOPPED DELETED",
+        "STOPPED DELETED DEPLOY_FAILED",
     ),
     "replicas": _of_library(
         "serve",
