@@ -30,6 +30,8 @@ _KEY = "k8Xq2mZp7Lw4Rv9Tn3Bc"
         ("python a.py --ask-password -v --key Tr0ub&3", "python a.py --ask-password -v --key [secret]"),
         ("python a.py --db pg://me:p@ss/Xy7@db/x", "python a.py --db pg://me:[secret]@db/x"),
         ("python a.py --cookie id=abc1 in.csv --lr 3", "python a.py --cookie [secret] in.csv --lr 3"),
+        ("python a.py --revision 3f9a1c7e5b2d4f60a8c9 --data s3://b/3f9a1c7e5b2d4f60a8c9", None),
+        (["sh", "-c", 'python -c "f(1)" && t --bs 8'], "sh -c 'python -c [code] && t --bs 8'"),
         (f"./login {_KEY}", "./login [secret]"),
         ("python a.py --db postgres://me:hunter2@db/x", "python a.py --db postgres://me:[secret]@db/x"),
         ("env DB_PASSWORD=hunter2 python a.py", "env DB_PASSWORD=[secret] python a.py"),

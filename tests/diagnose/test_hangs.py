@@ -64,6 +64,28 @@ def test_a_rank_that_is_elsewhere(waiter, odd, expected):
     assert _verdict(_job(*waiters, _party("Rank", rank=1, **odd))) == expected
 
 
+def test_a_rank_that_has_returned_from_an_asynchronous_collective():
+    found = judge(_job(_party("Rank", 9, rank=0, on_lock=True, **_ASLEEP), _party("Rank", rank=1)))
+    assert found.summary.startswith("Rank 1 (Rank) has returned from its work, while rank 0")
+
+
+def test_an_actor_that_a_busy_driver_may_yet_feed_is_never_timed_out():
+    sink, task = _party("Sink.drain", 7, **_LOCKED), OpenTask("t", "Sink.drain", "running", 0, actor="a")
+    job = _job(tasks=[replace(task, worker="Sink.drain")])
+    assert judge(replace(job, parties=[*job.parties, sink])).stuck_since
+    assert judge(replace(job, parties=[_party("driver", 1, **_SPINNING), sink])).stuck_since is None
+
+
+def test_another_jobs_tasks_do_not_hide_what_idle_actors_hold():
+    holdings = [
+        Claim("actor", "Env", [{"lic": 1}], "01", "node"),
+        Claim("task", "t", [{"CPU": 2}], "02", "node"),
+    ]
+    request, capacity = Claim("actor", "Env", [{"CPU": 1, "lic": 1}], "01"), {"node": {"CPU": 2, "lic": 1}}
+    found = judge(_job(requests=[request], holdings=holdings, capacity=capacity, is_fixed=True))
+    assert (found.certainty, "the actor Env holds 1 lic" in found.summary) == ("certain", True)
+
+
 def test_ranks_that_spin_on_a_result_of_nccls_wait_too():
     waiters = [_party("Rank", 9, rank=rank, **_SPINNING) for rank in (0, 2, 3)]
     found = judge(_job(*waiters, _party("Rank", 7, rank=1, **_LOCKED)))

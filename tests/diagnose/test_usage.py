@@ -134,6 +134,15 @@ def test_a_fault_takes_only_what_followed_from_it(xid, cause, more, expected):
     assert [(one.cause, one.certainty, one.outcome) for one in found] == (expected or apart)
 
 
+def test_a_fault_of_an_idle_gpu_does_not_take_the_error_of_another():
+    error = replace(
+        finding("cuda-error", "certain", "task", "It failed."), time=102, node="node", workers=("w",)
+    )
+    idle = GpuFault(GpuEvent(99, gpus.XID, 0, xid=79), "node", "host", (), (), ())
+    own = GpuFault(_event(31), "node", "host", ("rank 1",), ("w",), ("02",))
+    assert with_gpu_faults([replace(error, outcome="fatal")], [idle, own], lambda _: True)[0].xid == 31
+
+
 def test_earlier_faults_are_counted_across_runs(tmp_path, record, cli):
     for number, events in enumerate(
         ([_event(48), _event(79, 101)], [_event(79, 900, 0)], [_event(79, 1000)])

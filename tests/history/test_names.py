@@ -33,6 +33,17 @@ def test_a_rank_is_a_ref_and_a_prefix(two_workers, cli):
     assert "Its ranks are 0 to 1" in cli("logs", "--rank", "2", status=1).stderr
 
 
+def test_of_the_trials_that_shared_a_worker_only_the_one_that_failed_has_the_error(two_workers, find):
+    notes, good = two_workers.recorder.notes, _TRIAL.replace("00001_1", "00000_0")
+    for when, folder in enumerate((good, _TRIAL)):
+        notes.append(names.CHANNEL, names.TRIALS, names.TrialRecord(when, folder, "10.0.0.1", 101))
+    notes.keep_file(f"tune/{_TRIAL}/error.txt", _ERROR.encode())
+    two_workers.stop()
+
+    assert find().view.names().by_worker[OTHER_WORKER].labels[0] == "trial objective_ab12c_00001"
+    assert [len(find(ref).files("error.txt")) for ref in ("ab12c_00000", "ab12c_00001")] == [0, 1]
+
+
 def test_a_trials_error_is_kept_and_a_link_is_not_followed(two_workers, session, cli, tmp_path):
     staged = session.logs.parent / "artifacts/2026-01-02_03-04-05/sweep/driver_artifacts"
     for folder in (staged / _TRIAL, tmp_path / "private"):

@@ -196,6 +196,8 @@ def test_a_script_that_starts_ray_itself(script: str, expected: bool) -> None:
 def test_a_program_that_starts_ray_if_it_finds_none(handler: str, more: str, expected: bool) -> None:
     source = f"def connect(): ray.init(address='auto')\ntry:\n    connect()\n{handler}\n{more}".encode()
     assert has_a_fallback([(source, 3), (source, 1)]) is expected
+    on_one_line = source.replace(b"try:\n    ", b"try: ")
+    assert has_a_fallback([(on_one_line, 2), (on_one_line, 1)]) is expected
 
 
 @pytest.mark.parametrize(

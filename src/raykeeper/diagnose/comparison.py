@@ -12,6 +12,7 @@ from raykeeper.history.model import Gap
 from raykeeper.history.refs import as_arguments
 from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Selection
+from raykeeper.redact.launches import is_partial
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ def compare(good: Selection, bad: Selection) -> Comparison:
         for name, setup in zip(names, setups, strict=True)
         if (lacking := [area for area in AREAS if area not in setup])
     ]
+    if all(is_partial(setup.get("command", {}).get("command", "")) for setup in setups):
+        gaps.append(Gap("unrecorded", "What is masked or cut in the commands was not compared."))
     return Comparison(*names, differences(*setups), gaps)
 
 

@@ -139,6 +139,8 @@ def _question(selection: Selection) -> VerdictScope:
         return VerdictScope(
             wanted=lambda found: not nodes.isdisjoint((found.pod, found.node, *found.nodes)), every_pod=True
         )
+    if (named := selection.named()) and all(one.has_moved_on for one in named.values()):
+        return VerdictScope(wanted=lambda found: False)
     rows = selection.rows()
     workers = {log.labels.get("worker") for log in selection.files()} | {row.get("worker_id") for row in rows}
     # Work that never ran failed with its job. Work that did not finish may have gone with its node.

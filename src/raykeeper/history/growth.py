@@ -64,6 +64,7 @@ def growth_of(points: Sequence[Point]) -> Growth:
     peak = max(size for _, size in points)
     high = [at for at, (_, size) in enumerate(points) if size >= _NEAR_THE_PEAK * peak]
     has_fallen = points[-1][1] < peak - max(_LEAST_RISE, peak / 4)
+    has_gone_on = points[-1][0] - points[high[-1]][0] > _A_MOMENT  # Unlike one that frees all as it exits.
     points = points[: high[-1] + 1]
     end, least = points[-1], max(_LEAST_RISE, _LEAST_FRACTION * peak)
     low = min(size for _, size in points)
@@ -78,7 +79,7 @@ def growth_of(points: Sequence[Point]) -> Growth:
         since = points[began][0] + skipped * (last[0] - points[began][0])
         late = rise[bisect_left(rise, (since, 0)) :] or [last]
         if last[1] - late[0][1] >= least and last[0] - late[0][0] > _A_MOMENT and is_steady(late):
-            return Growth("steady", late[0], last, "fell" if has_fallen else "")
+            return Growth("steady", late[0], last, "fell" if has_fallen and has_gone_on else "")
     then: Literal["", "levelled off", "fell"] = "fell" if has_fallen else "levelled off" if has_stayed else ""
     moment = min(max(0, high[0] - 1), bisect_left(points, (top[0] - _A_MOMENT, 0)))
     before = min(reversed(points[moment : high[0] + 1]), key=lambda point: point[1] // _LEAST_RISE)

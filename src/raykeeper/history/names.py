@@ -36,6 +36,7 @@ class WorkerNames:
     refs: set[tuple[str, str]] = field(default_factory=set)  # A sort of name, and the name.
     rank: int | None = None
     errors: list[str] = field(default_factory=list)  # The logs that hold its trials' errors.
+    has_moved_on: bool = False  # From this trial to another, whose failure is not this one's.
 
 
 def parse_name(ref: str) -> tuple[str, str]:
@@ -61,12 +62,15 @@ class RunNames:
             for worker, known in self.by_worker.items()
             if any(its == name and sort in ("", its_sort) for its_sort, its in known.refs)
         }
+        found |= {
+            worker: own for worker, own in self._trials if worker in found and ("trial", name) in own.refs
+        }
         if found or sort not in ("", "task"):
             return found
         workers = (task.worker_id for task in self._state.task_briefs() if is_called(task.name, name))
         return {id: self.by_worker.get(id, WorkerNames()) for id in workers if id} or {
             log.labels["worker"]: WorkerNames()
-            for log in ([] if self._state.task_briefs() else self._logs)
+            for log in (self._logs if sort or not self._state.task_briefs() else [])
             if parse_log_name(log.name).kind == "worker-output"
             and f":task_name:{name}\n".encode() in log.sample(4096)
         }
@@ -79,15 +83,31 @@ class RunNames:
         for known in found.values():
             known.labels.append(f"rank {known.rank}")
             known.refs.add(("rank", str(known.rank)))
-        for trial in records_in(self._directories, names.CHANNEL, names.TRIALS, names.TrialRecord):
-            for worker in self._workers_at(trial.ip, trial.pid):
-                called = tune.names_of(trial.folder, trial.id)
-                found[worker].labels.append(f"trial {called[0]}")
-                found[worker].refs.update(("trial", name) for name in called)
-                found[worker].errors.append(tune.error_log(trial.folder))
+        for worker, own in self._trials:
+            found[worker].labels += own.labels
+            found[worker].refs |= own.refs
+            found[worker].errors += own.errors
         for worker, actor in self._actors:
             _name_actor(found[worker], actor)
         return dict(found)
+
+    @cached_property
+    def _trials(self) -> list[tuple[str, WorkerNames]]:
+        """Tune may reuse a worker for trial after trial, until one fails. So that one comes first."""
+        stored = {log.name for log in self._logs}
+        trials = records_in(self._directories, names.CHANNEL, names.TRIALS, names.TrialRecord)
+        trials.sort(key=lambda one: (tune.error_log(one.folder) not in stored, -one.time))
+        found: list[tuple[str, WorkerNames]] = []
+        taken: set[str] = set()
+        for trial in trials:
+            called, errors = tune.names_of(trial.folder, trial.id), [tune.error_log(trial.folder)]
+            for worker in self._workers_at(trial.ip, trial.pid):
+                refs = {("trial", name) for name in called}
+                found.append(
+                    (worker, WorkerNames([f"trial {called[0]}"], refs, None, errors, worker in taken))
+                )
+                taken.add(worker)
+        return found
 
     @cached_property
     def _actors(self) -> list[tuple[str, Row]]:

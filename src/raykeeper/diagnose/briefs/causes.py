@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 
 from raykeeper.diagnose.briefs.model import THE_RUN, BriefCause
 from raykeeper.diagnose.model import Finding
 from raykeeper.history.jobs import SettledJob
+from raykeeper.redact.launches import secrets_among
 from raykeeper.redact.masker import RecordMasker
 
 _LONGEST_SUMMARY = 240
@@ -24,7 +26,7 @@ def causes_in(
     telling = [found for found in findings if found.outcome != "recovered"]
     chosen = {job.name: next((one for one in findings if _has_ended(one, job)), None) for job in jobs}
     chosen[THE_RUN] = telling[0] if telling else None
-    masker = RecordMasker()
+    masker = RecordMasker(secrets_among(sys.argv))  # Under `run`, those of its command.
     return {name: _in_brief(found, hosts, masker) for name, found in chosen.items() if found}
 
 

@@ -13,7 +13,7 @@ from raykeeper.diagnose.evidence.model import JobEvidence
 from raykeeper.diagnose.hangs.model import Claim, OpenTask, Standstill, party_of
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.model import Gap
-from raykeeper.history.outcomes import RUN_ENDED
+from raykeeper.history.outcomes import RUN_ENDED, time_in
 from raykeeper.history.stacks import AFTER_A_SIGNAL, ProcessStacks, recorded_stacks, unread_among
 from raykeeper.history.state.run_state import RunState
 from raykeeper.raycompat.stacks import is_housekeeping
@@ -43,7 +43,8 @@ class StandstillReader:
     def _standstill(self, job: JobEvidence) -> Standstill | None:
         ids, noticed = job.ids, self._facts.get("slurm_end_time", "")
         signs = (job.ended, job.end.told_at, float(noticed) if noticed.isdecimal() else None)
-        ended = min(filter(None, signs), default=None)
+        # `run` ends what its command has left going.
+        ended = min(filter(None, (*signs, time_in(self._facts, "exit_time"))), default=None)
         until = ended + AFTER_A_SIGNAL if ended else math.inf
         processes: list[ProcessStacks] = []
         for stored in self._stacks:

@@ -68,8 +68,9 @@ class Party:
 
     @property
     def has_other_work(self) -> bool:
-        """Another thread of the program is neither stuck nor waiting for Ray, and may yet call an actor."""
-        return any(
+        """A thread that runs no task is neither stuck nor waiting for Ray, and may yet call an actor."""
+        is_at_work = self.process.sample.is_driver and self.doing in ("moving", "busy", "call")
+        return is_at_work or any(
             thread is not self.thread
             and _is_users(stack)
             and wait_in(stack)[0] != "ray"
@@ -175,12 +176,17 @@ def party_of(process: ProcessStacks, stall_seconds: float) -> Party:
             working = [one for one in threads if is_in_an_executor(one[1])]
     parties = [_party(process, long, thread, stack, threads) for thread, stack in working]
     order: Sequence[Doing] = ("collective", "moving", "busy", "call", "ray", "lock")
-    party = min(parties, key=lambda one: order.index(one.doing), default=Party(process, long, "idle"))
+    # Of threads that wait for one lock, the one that holds it has come further than the others.
+    party = min(
+        parties,
+        key=lambda one: (order.index(one.doing), -_depth(one) if one.doing == "lock" else 0),
+        default=Party(process, long, "idle"),
+    )
     if party.doing == "lock" and python_waits_in(party.stack) & _FOR_A_THREAD:
         # Its other threads are all stuck too, and the one that is deepest in the program says more.
         others = [_party(process, long, *one, threads) for one in threads if one[0] is not party.thread]
         locked = [one for one in others if one.doing == "lock" and _is_users(one.stack)]
-        return max(locked, key=lambda one: sum(_is_users((frame,)) for frame in one.stack), default=party)
+        return max(locked, key=_depth, default=party)
     return party
 
 
@@ -218,6 +224,10 @@ def _party(
         elif not is_in_a_library(stack) and not any(_is_users(its) for _, its in awake):
             doing = "lock"
     return Party(process, long, doing, thread, stack, call)
+
+
+def _depth(party: Party) -> int:
+    return sum(_is_users((frame,)) for frame in party.stack)
 
 
 def _is_users(stack: Stack) -> bool:

@@ -85,6 +85,8 @@ def _judge(request: Claim, job: Standstill) -> tuple[Certainty, str, str, str | 
     doing = {party.process.worker: party.doing for party in job.parties}
     holders = []
     for held in (one for one in job.holdings if one.place in totals):
+        if held.kind == "task" and doing.get(held.worker) not in ("ray", "collective"):
+            continue  # It may end, and what waits for that is a queue.
         # A task lends its CPUs while it waits in Ray.
         lends = held.kind == "task" and doing.get(held.worker) == "ray"
         amounts = {
@@ -100,11 +102,12 @@ def _judge(request: Claim, job: Standstill) -> tuple[Certainty, str, str, str | 
     )
     unread = {party.process.worker for party in job.unread if not party.process.sample.is_driver}
     is_working |= any(task.state == "running" and task.worker in unread for task in job.tasks)
-    is_queue = any(
-        one.kind == "task" and doing.get(one.worker) not in ("ray", "collective") for one in holders
-    )
-    if _fits(request.bundles, totals) or is_working or is_queue:
+    if _fits(request.bundles, totals) or is_working:
         return None
+    short = {
+        name for name in wanted if not _fits([{name: one.get(name, 0)} for one in request.bundles], totals)
+    }
+    holders = [one for one in holders if short & one.bundles[0].keys()] or holders
     why = f"but {_holders_text(holders)}"
     if any(one.job not in job.ids for one in holders):
         return "possible", why, _HELD, "Another job holds some of it, and may yet finish."

@@ -68,6 +68,8 @@ def with_hangs(
         its = [one for one in ranked if not set(one.jobs).isdisjoint(job.ids) or not one.jobs]
         end = next((one for one in its if one.outcome == "fatal" and one.jobs), None)
         was_killed = end is not None and end.cause == "worker-killed" and not end.workers
+        # A driver that gets SIGTERM may exit with 1, and say nothing.
+        was_killed |= end is not None and end.cause == "unknown" and job.until - job.time < job.stall_seconds
         if job.has_failed and end and end.cause not in _ENDED_BY and end.level != "node" and not was_killed:
             continue  # It got going again, and failed of something else.
         since = found.time or 0
@@ -79,7 +81,7 @@ def with_hangs(
             continue
         ending = "interrupted" if end and end.cause in _RETOLD and job.was_interrupted else end and end.cause
         ender = "`--stall-timeout`" if job.was_timed_out else _ENDED_BY.get(ending or "")
-        if ender := "A signal" if was_killed and not ender else ender:
+        if ender := "A signal" if was_killed and not ender and ending != "unknown" else ender:
             found = replace(found, summary=f"{found.summary} {ender} then ended it.")
         found = replace(found, outcome="fatal" if job.has_ended else "unknown")
         causes = [

@@ -143,6 +143,10 @@ def find_absent_rank(job: Standstill) -> Finding | None:
     """The one that is elsewhere while the others wait in a collective."""
     has_culprit = any(party.doing == "lock" and party.process.rank is not None for party in job.parties)
     waiters = [party for party in job.parties if _waits_for_peers(party, job, has_culprit)]
+    ranked = [party for party in job.parties if party.process.rank is not None]
+    if not waiters and {party.doing for party in ranked} == {"lock", "idle"}:
+        # The `wait` of an asynchronous collective has no frame, and looks like a lock.
+        waiters = [party for party in ranked if party.doing == "lock" and not python_waits_in(party.stack)]
     if not waiters:
         return None
     kinds = {_kind(party) for party in waiters}
@@ -241,8 +245,9 @@ def find_blocked_call(job: Standstill) -> Finding | None:
             fix="See what that line waits for, and give it a timeout.",
             to_settle=_MAY_BE_WOKEN if is_stuck else _MAY_BE_SLOW,
         )
+        drivers = [party for party in job.parties if party.process.sample.is_driver]
         is_for_a_call = actors and not queued and python_waits_in(guilty.stack)
-        return _unless_fed(found, waiters) if is_for_a_call else found
+        return _unless_fed(found, drivers) if is_for_a_call else found
     if blocked:
         return None
     if not is_awaited:
@@ -255,7 +260,7 @@ def _unless_fed(found: Finding, parties: Sequence[Party]) -> Finding:
     feeder = next((party for party in parties if party.has_other_work), None)
     if feeder is None:
         return found
-    doubt = f"Another thread of {feeder.name} is still at work, and may yet wake it."
+    doubt = sentence(f"{feeder.name} is still at work, and may yet wake it.")
     return replace(found, certainty="possible", stuck_since=None, to_settle=doubt)
 
 

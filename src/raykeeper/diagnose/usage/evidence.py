@@ -67,7 +67,11 @@ class UsageEvidenceReader:
             course = memory.course_of_memory(samples, found.time) if has_run_out else None
             return replace(memory.as_killed_child(found, has_run_out), memory=course)
         if found.cause in memory.OF_A_NODE:
-            return replace(found, memory=memory.course_of_memory(samples, found.time))
+            course = memory.course_of_memory(samples, found.time)
+            is_a_leak = found.outcome != "recovered" and "grew steadily" in (course or "").partition(". ")[0]
+            return replace(
+                found, memory=course, fix=f"{memory.IF_A_LEAK} {found.fix}" if is_a_leak else found.fix
+            )
         pid = int(labels["pid"]) if labels else found.pid
         held = memory.holders_of_gpu(samples, found.time, pid, partial(self._name_of, directory))
         return replace(found, gpu=held[0], memory=held[1]) if held else found

@@ -64,7 +64,10 @@ def with_gpu_faults(
     findings: Sequence[Finding], faults: Sequence[GpuFault], wanted: Callable[[Finding], bool]
 ) -> list[Finding]:
     ranked = list(findings)
-    for fault in sorted(faults, key=lambda one: (one.event.meaning.blame != "hardware", one.event.time)):
+    # A fault of the GPU that a process was on explains its error better than one of an idle GPU.
+    for fault in sorted(
+        faults, key=lambda one: (not one.names, one.event.meaning.blame != "hardware", one.event.time)
+    ):
         effects = [one for one in ranked if one.blame is None and _follows(one, fault)]
         is_telling = fault.event.meaning.blame == "hardware" or any(user.name for user in fault.event.users)
         found = _finding(fault, effects)

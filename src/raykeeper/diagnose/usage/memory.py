@@ -15,6 +15,7 @@ from raykeeper.records.witness import Consumer, GpuSample, GpuUser, HostSample, 
 from raykeeper.wording import duration_text, memory_text
 
 OF_A_NODE, OF_A_GPU = ("kernel-oom", "ray-memory-monitor"), ("cuda-oom",)
+IF_A_LEAK = "If it should not keep growing, find what it holds on to: more memory only puts this off."
 _LATEST = 60.0  # A sample from longer before says nothing of the end.
 _FAR_FROM_FULL, _A_JUMP, _FULL_GPU = 0.8, 0.1, 0.5
 _NEARLY_FULL = 0.9

@@ -116,8 +116,11 @@ def _numbers(text: str) -> Row:
 
 
 def output_of(dataset: Row) -> Row:
+    """A write gives one row for each task. And what its reader leaves early is not counted in the log."""
     last = dataset["operators"][-1] if dataset["operators"] else {}
-    return {key: last.get(key) for key in ("rows", "blocks")}
+    is_uncounted = last.get("status") == "FINISHED" and not (last.get("tasks") or last.get("rows"))
+    is_unknown = is_uncounted or last.get("name", "").endswith("Write")
+    return {key: None if is_unknown else last.get(key) for key in ("rows", "blocks")}
 
 
 def datasets_reply(datasets: Sequence[Row], operators: Sequence[Row]) -> Row:

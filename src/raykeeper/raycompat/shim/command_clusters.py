@@ -268,7 +268,7 @@ def has_a_fallback(calls: list[tuple[bytes, int]]) -> bool:
     inits = sum(ast.dump(tree).count("Name(id='ray', ctx=Load()), attr='init'") for tree in trees.values())
     for source, line in calls:
         for node in ast.walk(trees[source]) if source in trees else ():
-            if isinstance(node, (ast.Try, ast.With)) and node.lineno < line <= (
+            if isinstance(node, (ast.Try, ast.With)) and node.lineno <= line <= (
                 node.body[-1].end_lineno or 0
             ):
                 is_try = isinstance(node, ast.Try)
