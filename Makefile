@@ -20,7 +20,7 @@ test-long: DEBIAN_TOOLS += dockerd:docker.io systemd-analyze:systemd containerd:
 	qemu-system-x86_64:qemu-system-x86 cpio:cpio
 test-long: CONDA_TOOLS += docker-compose:docker-compose kubelet:kubernetes-node kubectl:kubernetes-client
 
-.PHONY: help demo test lint test-system test-long versions faults verdicts bench debian-tools conda-tools
+.PHONY: help demo test lint test-system test-long versions faults soak verdicts bench debian-tools conda-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' Makefile
@@ -49,6 +49,10 @@ versions: .venv/.has-dev debian-tools ## Install beside four Rays and run the co
 
 faults: .venv/.has-dev debian-tools ## Put a cluster with --peers through 40 faults; SEED=2 draws others
 	FAULT_SEED=$(SEED) $(BIN)/python -m benchmarks faults
+
+soak: .venv/.has-dev debian-tools ## Simulate a year of one busy node, then run an hour on real Ray in 256 MiB
+	$(BIN)/python -m benchmarks year
+	SOAK_SECONDS=3600 $(BIN)/python -m pytest -m long -s tests/system/test_standing_cluster.py
 
 verdicts: .venv/.has-dev debian-tools .tools/verdicts/libraries ## Score `why` on 100 generated programs; SEED=2 draws others
 	$(BIN)/python -m tests.verdicts run build/verdicts/$(SEED) --seed $(SEED) --libraries .tools/verdicts/libraries $(ARGS)

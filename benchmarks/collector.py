@@ -131,19 +131,6 @@ def idle(scratch: Path) -> Figures:
             )
 
 
-def many_files(scratch: Path) -> Figures:
-    logs = corpus.log_dir(scratch / "ray")
-    content, made, before = corpus.text(0, 2000), 0, None
-    for files in (500, 5000, 50_000):
-        for number in range(made, made := files):
-            (logs / corpus.worker_log(number)).write_bytes(b":job_id:02000000\n" + content)
-        costs = [cost_of(*_collect(scratch, "--once")) for _ in range(3)]
-        cpu = statistics.median(cost.cpu for cost in costs)
-        growth = f", {cpu / before:.1f}x for ten times the files" if before else ""
-        yield f"{files:,} files of 2 kB", f"{cpu:.2f} CPU s{growth}, peak {costs[0].peak_mib:.0f} MiB"
-        before = cpu
-
-
 def stdout(scratch: Path) -> Figures:
     logs = corpus.log_dir(scratch / "ray")
     texts = [corpus.text(number, 5_000_000) for number in range(20)]

@@ -8,6 +8,7 @@ import raykeeper
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.records import STOPPED
 from raykeeper.archive.writer import ArchiveWriter
+from raykeeper.collect.logs.handover import HandoverPolicy
 from raykeeper.collect.logs.inotify import InotifyWatcher
 from raykeeper.collect.logs.recorder import DirectoryRecorder
 from raykeeper.collect.logs.resume import live_site
@@ -36,6 +37,7 @@ class SteppedRecorder:
         interval=0.5,
         seed=0,
         spawn=lambda work: work(),
+        handovers=None,
         **merging,
     ):
         self.said = []
@@ -47,7 +49,13 @@ class SteppedRecorder:
         )
         store_calls = StoreCalls(self.said.append, spawn, random.Random(seed))
         self.recorder = DirectoryRecorder(
-            store, writer, log_tree, store_calls, interval=interval, now=clock.now
+            store,
+            writer,
+            log_tree,
+            store_calls,
+            interval=interval,
+            now=clock.now,
+            handovers=handovers or HandoverPolicy(),
         )
         self.recorder.facts = facts or {}
 

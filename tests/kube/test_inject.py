@@ -597,3 +597,13 @@ def test_no_volume_is_added_over_the_working_dir(temp_dir, is_refused):
     result = run(cluster({"workingDir": "/app/src"}, params={"temp-dir": temp_dir}))
 
     assert ("Mount a volume of your own" in result.stderr) is is_refused
+
+
+def test_only_a_collector_that_trims_may_write_to_rays_logs():
+    def logs_and_options(*options):
+        container = collector(next(pods(injected(SAMPLE, *options))))
+        (mount,) = (one for one in container["volumeMounts"] if one["mountPath"].startswith("/tmp"))
+        return mount.get("readOnly", False), container["args"][4:]
+
+    assert logs_and_options("--expire-after=1h") == (True, ["--expire-after=3600s"])
+    assert logs_and_options("--trim-local") == (False, ["--trim-after=86400s", "--trim-above=1000000000B"])

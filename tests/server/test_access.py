@@ -145,8 +145,8 @@ def test_nothing_can_be_changed_or_uploaded(server):
     assert server.get("/login", FORM, "POST", "token=" + "x" * 5000).status == 413
 
 
-def test_without_a_ray_token_one_is_made_up(serve):
-    server = serve(environ={"RAY_AUTH_TOKEN": ""})
+def test_without_a_ray_token_one_is_made_up(serve, tmp_path):
+    server = serve(environ={"RAY_AUTH_TOKEN": "", "HOME": str(tmp_path)})
     token = re.search(r"RAY_AUTH_TOKEN=(\w{64})", server.said.read_text())[1]
 
     assert server.get("/api/jobs/", {"Authorization": "Bearer "}).status == 403

@@ -65,6 +65,13 @@ _LONG = {
         """,
         "3.0\n",
     ),
+    "it writes a token of its own": Script(
+        """#!/bin/sh
+        mkdir -p ~/.ray; echo abcdef0123 > ~/.ray/auth_token; ray get-auth-token; echo
+        """,
+        "abcdef0123\n",
+        jobs=0,
+    ),
     "it clears its scratch directory": Script(
         """#!/bin/sh -e
         export RAY_TMPDIR=${RAY_TMPDIR:-/tmp/scratch}
@@ -264,7 +271,7 @@ _LONG = {
 )
 def test_a_script_does_under_run_what_it_does_bare(network, script):
     is_in_the_home = "env=env" in script.text
-    if "clear=True" in script.text or "env=dict" in script.text or is_in_the_home:
+    if is_in_the_home or any(words in script.text for words in ("clear=True", "env=dict", "auth_token")):
         del network.env["RAY_AUTH_TOKEN"]  # Bare, both clusters must then use the one in the home.
     host = network.add("host")
     command = ("./script",) if script.text.startswith("#!") else ("python", "script.py")

@@ -52,10 +52,10 @@ def _json(machine, *words):
     return json.loads(machine.run("raykeeper", *words, "--json").stdout)
 
 
-def _confined(host, cgroup, *command):
+def confined(host, cgroup, *command, limit=_LIMIT):
     """Started once it is in the cgroup, which an ordinary user cannot enter."""
     (cgroup / ("memory.max" if (cgroup / "memory.max").exists() else "memory.limit_in_bytes")).write_text(
-        str(_LIMIT)
+        str(limit)
     )
     wait = f"until [ -e /tmp/confined ]; do sleep 0.05; done; rm /tmp/confined; exec {shlex.join(command)}"
     process = host.spawn("sh", "-c", wait)
@@ -73,7 +73,7 @@ def test_a_leak_is_foretold_and_named_and_a_job_that_levels_off_is_not(memory_cg
     host = network.add("host")
     host.run("tee", "grows.py", stdin=_GROWS)
 
-    run = _confined(host, memory_cgroup, *_RUN, "--", "python", "grows.py", "9999")
+    run = confined(host, memory_cgroup, *_RUN, "--", "python", "grows.py", "9999")
 
     assert run.wait(150) == 1
     warning, _, rest = run.stderr.partition("The grower is Cache")
@@ -89,7 +89,7 @@ def test_a_leak_is_foretold_and_named_and_a_job_that_levels_off_is_not(memory_cg
     assert found["cause"] in ("kernel-oom", "ray-memory-monitor")
     assert found["memory"].startswith("Cache grew steadily")
 
-    run = _confined(host, memory_cgroup, *_RUN, "--", "python", "grows.py", "130")
+    run = confined(host, memory_cgroup, *_RUN, "--", "python", "grows.py", "130")
 
     assert run.wait(150) == 0
     assert "on course" not in run.stderr

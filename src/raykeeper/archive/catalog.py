@@ -11,9 +11,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from raykeeper.archive.keys import CATALOG, RUNS, TOMBSTONE, RunKey, writer_of_summary
 from raykeeper.archive.reader import ArchiveReader
-from raykeeper.archive.records import FILE_CHANNEL, SiteSummary, StreamRecord, WriterRecord, plausible_summary
+from raykeeper.archive.records import (
+    FILE_CHANNEL,
+    Handover,
+    SiteSummary,
+    StreamRecord,
+    WriterRecord,
+    plausible_summary,
+)
 from raykeeper.archive.segment import unpack
 from raykeeper.archive.stores.protocol import Store, StoreEntry, exists, fetch_both, fetch_each
 from raykeeper.errors import DamageError, MissingObjectError, PrunedError
@@ -40,14 +49,16 @@ def summarise(life: WriterRecord, streams: Iterable[StreamRecord], *, flushes: i
             files.append(stream)
         for kind, value in stream.ids.items():
             ids[kind].add(value[:ID_PREFIX])
+    earlier = life.handover or Handover()
+    writes = [*(stream.modified for stream in files), *filter(None, [earlier.first_write])]
     return SiteSummary(
         life=life,
         flushes=flushes,
-        files=len({stream.name for stream in files}),
-        size=sum(stream.size for stream in files),
+        files=earlier.files + len({stream.name for stream in files}),
+        size=earlier.size + sum(stream.size for stream in files),
         gaps=gaps,
         behind=sum(stream.seen > stream.size for stream in files),
-        first_write=min((stream.modified for stream in files), default=0.0),
+        first_write=min(writes, default=0.0),
         last_write=max((stream.modified for stream in files), default=0.0),
         ids={kind: sorted(values) for kind, values in ids.items()},
     )
@@ -173,7 +184,13 @@ def rebuild(reader: ArchiveReader, site: str) -> list[ReceivedSummary]:
         lives = [WriterRecord(writer=site, site=site, started=0.0, time=0.0)]
     return [
         ReceivedSummary(
-            summarise(life, streams, flushes=reader.flushes.get(life.writer, 0), gaps=len(reader.gaps)),
+            # Of a whole site, nothing has been left out by a handover.
+            summarise(
+                replace(life, handover=None),
+                streams,
+                flushes=reader.flushes.get(life.writer, 0),
+                gaps=len(reader.gaps),
+            ),
             max([life.time, *(stream.time for stream in streams if stream.writer == life.writer)]),
         )
         for life in lives
@@ -184,12 +201,15 @@ def store_tombstone(store: Store, run: RunKey, now: float, reason: str) -> None:
     store.put(run.tombstone, json.dumps({"time": now, "reason": reason}).encode() + b"\n")
 
 
+def delete_all(store: Store, keys: Sequence[str]) -> None:
+    for start in range(0, len(keys), _DELETES_AT_ONCE):
+        store.delete(keys[start : start + _DELETES_AT_ONCE])
+
+
 def purge(store: Store, run: RunKey) -> None:
     """Delete all of a pruned run but its tombstone. Anyone may repeat this at any time."""
     for prefix in (run.segments, run.catalog):
-        keys = [entry.key for entry in store.entries(prefix) if entry.key != run.tombstone]
-        for start in range(0, len(keys), _DELETES_AT_ONCE):
-            store.delete(keys[start : start + _DELETES_AT_ONCE])
+        delete_all(store, [entry.key for entry in store.entries(prefix) if entry.key != run.tombstone])
     store.sweep(run.segments, math.inf)
 
 

@@ -27,6 +27,7 @@ from raykeeper.archive.keys import (
     SegmentKey,
     gathered_summaries_key,
     is_compactor,
+    is_successor,
     new_compactor,
     parse_segment_key,
     writer_of_summary,
@@ -120,6 +121,10 @@ def _compact(
             last_puts[key.writer] = max(last_puts[key.writer], entry.modified)
     live = live_writers(heard, last_puts, now, silent_for)
     tally.live_writers = len(live)
+    # Writers that hand over have merged their own segments, and must stay apart to be skipped and expired.
+    for found in by_site.values():
+        if any(is_successor(one.key.writer) for one in found):
+            live |= {one.key.writer for one in found}
     left = [[one for one in found if one.key.writer not in live] for found in by_site.values()]
     for done in fetch_each(store, lambda one: _Site(store, one).compact(), left, most=_SITES_AT_ONCE):
         tally.add(done)

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, product
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from raykeeper.archive.records import Piece, StreamRecord
 from raykeeper.archive.segment import Segment
 
 _RECENT_LIVES = 8  # More than one, since generations can have equal times.
+_BY_NEWS, _BY_SIZE = attrgetter("gone", "time"), attrgetter("size", "time")
 
 
 class Extent(NamedTuple):
@@ -23,25 +25,26 @@ class Extent(NamedTuple):
     segment: Segment
 
 
-@dataclass
+@dataclass(slots=True)
 class Generation:
     """The bytes that one file held between its creation and its removal or truncation."""
 
     records: list[StreamRecord] = field(default_factory=list)
     extents: list[Extent] = field(default_factory=list)  # Sorted by offset. They may overlap.
     sites: set[str] = field(default_factory=set)
+    expired: int = 0  # So many of its first bytes have.
 
     @property
     def latest(self) -> StreamRecord:
-        return max(self.records, key=lambda record: (record.gone, record.time))
+        return self.records[0] if len(self.records) == 1 else max(self.records, key=_BY_NEWS)
 
     @property
     def longest(self) -> StreamRecord:
-        return max(self.records, key=lambda record: (record.size, record.time))
+        return self.records[0] if len(self.records) == 1 else max(self.records, key=_BY_SIZE)
 
     @property
     def size(self) -> int:
-        return max(record.size for record in self.records)
+        return self.longest.size
 
     @property
     def seen(self) -> int:
@@ -61,6 +64,8 @@ class Generation:
 
     @property
     def age_order(self) -> tuple[float, int]:
+        if len(self.records) == 1:
+            return self.records[0].age_order
         return max(record.modified for record in self.records), min(record.born for record in self.records)
 
     def absorb(self, other: Generation) -> None:
@@ -71,31 +76,42 @@ class Generation:
 
 # The fingerprint of a generation's first so many bytes, or None if they cannot be read.
 Fingerprinter = Callable[[Generation, int], int | None]
+StreamFilter = Callable[[StreamRecord], bool]
 
 
 def assemble(
-    segments: Iterable[tuple[str, Segment]], fingerprint_at: Fingerprinter
+    segments: Iterable[tuple[str, Segment]], fingerprint_at: Fingerprinter, wants: StreamFilter | None = None
 ) -> dict[tuple[str, str], list[Generation]]:
     """Take (site, segment) in the order written. Give generations by (channel, name), oldest first."""
-    streams = _streams(segments)
+    streams = _streams(segments, wants)
     copies = _sites_of_copies(streams)
     renamed = _later_names(streams)
     by_name: dict[tuple[str, str], list[Generation]] = defaultdict(list)
-    positions: dict[tuple[str, str], dict[tuple[str, str], list[int]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+    for stream in streams:
+        record = stream.latest
+        by_name[record.channel, renamed.get(record.id, record.name)].append(stream)
+    return {
+        name: own if len(own) == 1 else _generations(own, copies, fingerprint_at)
+        for name, own in by_name.items()
+    }
+
+
+def _generations(
+    streams: Iterable[Generation], copies: set[frozenset[str]], fingerprint_at: Fingerprinter
+) -> list[Generation]:
+    """Of one name."""
+    known: list[Generation] = []
+    positions: dict[tuple[str, str], list[int]] = defaultdict(list)
     for stream in sorted(streams, key=lambda stream: (stream.age_order, stream.size)):
         record = stream.latest
-        name = record.channel, renamed.get(record.id, record.name)
-        known = by_name[name]
-        others = _worth_comparing(record, positions[name])
+        others = _worth_comparing(record, positions)
         candidates = [known[n] for n in others if _may_be_twins(stream, known[n], copies)]
         if twin := _find_twin(stream, candidates, fingerprint_at):
             twin.absorb(stream)
         else:
-            positions[name][record.writer, record.inode].append(len(known))
+            positions[record.writer, record.inode].append(len(known))
             known.append(stream)
-    return {name: _in_order(_without_copied(known, fingerprint_at)) for name, known in by_name.items()}
+    return _in_order(_without_copied(known, fingerprint_at))
 
 
 def _worth_comparing(record: StreamRecord, positions: Mapping[tuple[str, str], list[int]]) -> list[int]:
@@ -129,23 +145,27 @@ def _distinct(extents: Iterable[Extent]) -> list[Extent]:
     return [unique[key] for key in sorted(unique)]
 
 
-def _streams(segments: Iterable[tuple[str, Segment]]) -> list[Generation]:
+def _streams(segments: Iterable[tuple[str, Segment]], wants: StreamFilter | None) -> list[Generation]:
     streams: dict[str, Generation] = defaultdict(Generation)
     records: dict[tuple[str, str], StreamRecord] = {}
     for site, segment in segments:
-        for record in segment.contents.streams:
+        for record in filter(wants, segment.contents.streams):
             known = records.get((record.id, record.writer))
             if known is None or known.news_order <= record.news_order:
                 records[record.id, record.writer] = record
             streams[record.id].sites.add(site)
         for piece in segment.contents.pieces:
-            streams[piece.stream].extents.append(Extent(piece, segment))
+            if wants is None or piece.stream in streams:
+                streams[piece.stream].extents.append(Extent(piece, segment))
     for record in records.values():
         streams[record.id].records.append(record)
     described = {key: stream for key, stream in streams.items() if stream.records}
-    inherited = {key: _inherited(stream.longest, described) for key, stream in described.items()}
+    inherited = {
+        key: _inherited(one.longest, described) for key, one in described.items() if one.longest.base
+    }
     for key, stream in described.items():
-        stream.extents = _distinct(inherited[key] + stream.extents)
+        if key in inherited or len(stream.extents) > 1:
+            stream.extents = _distinct(inherited.get(key, []) + stream.extents)
     return list(described.values())
 
 
@@ -168,7 +188,7 @@ def _inherited(record: StreamRecord, streams: Mapping[str, Generation]) -> list[
 def _sites_of_copies(streams: Sequence[Generation]) -> set[frozenset[str]]:
     """The pairs of sites that have no inode in common, so that inodes say nothing between them."""
     inodes: dict[str, set[str]] = defaultdict(set)
-    for stream in streams:
+    for stream in streams if len({site for one in streams for site in one.sites}) > 1 else ():
         for site in stream.sites:
             inodes[site] |= stream.inodes
     return {frozenset((a, b)) for a, b in combinations(inodes, 2) if inodes[a].isdisjoint(inodes[b])}

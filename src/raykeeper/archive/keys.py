@@ -17,9 +17,10 @@ RUNS = "runs"
 PROBES = "probes"
 TOMBSTONE = "pruned"
 DELETED_JOB = "deleted-job."
-_COMPACTOR = "_c"
+_COMPACTOR, _SUCCESSOR = "_c", "_s"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+_EXPIRY = re.compile(r"(\w+)/expired-before\.(\w+)")
 _SEGMENT = re.compile(r"(\w+)/(\w+)/(\d{10})-(\d{10})\.zst")
 
 
@@ -70,6 +71,17 @@ def parse_segment_key(run: RunKey, key: str) -> SegmentKey | None:
     return SegmentKey(run, match[1], match[2], int(match[3]), int(match[4])) if match else None
 
 
+def expiry_key(run: RunKey, site: str, first_kept: str) -> str:
+    """It says that the writers which sort before `first_kept` have expired."""
+    return f"{run.segments}/{site}/expired-before.{first_kept}"
+
+
+def parse_expiry_key(run: RunKey, key: str) -> tuple[str, str] | None:
+    """Its site, and the first writer that is kept."""
+    match = _EXPIRY.fullmatch(key, len(run.segments) + 1)
+    return (match[1], match[2]) if match else None
+
+
 def summary_key(run: RunKey, site: str, writer: str, revision: int) -> str:
     return f"{run.catalog}/{site}.{writer}.{revision:010d}.zst"
 
@@ -87,8 +99,18 @@ def writer_of_summary(key: str) -> str | None:
 
 def new_id(after: str = "") -> str:
     """Unique without coordination, and sorted by time. It sorts after `after` even if a clock is wrong."""
-    earliest = int(after[:11], 16) + 1 if re.match("[0-9a-e][0-9a-f]{10}", after) else 0
+    earliest = round(time_of_id(after) * 1000) + 1
     return f"{max(earliest, time.time_ns() // 1_000_000):011x}{os.urandom(5).hex()}"
+
+
+def just_after(id: str) -> str:
+    """It sorts before any writer that begins later."""
+    return f"{round(time_of_id(id) * 1000) + 1:011x}"
+
+
+def time_of_id(id: str) -> float:
+    """When it was made, or 0 if it does not say."""
+    return int(id[:11], 16) / 1000 if re.match("[0-9a-e][0-9a-f]{10}", id) else 0.0
 
 
 def new_compactor(after: str) -> str:
@@ -98,6 +120,15 @@ def new_compactor(after: str) -> str:
 
 def is_compactor(writer: str) -> bool:
     return writer.endswith(_COMPACTOR)
+
+
+def new_successor(after: str) -> str:
+    """A writer whose first segment describes every file that is still followed."""
+    return new_id(after) + _SUCCESSOR
+
+
+def is_successor(writer: str) -> bool:
+    return writer.endswith(_SUCCESSOR)
 
 
 def is_valid_name(name: str) -> bool:

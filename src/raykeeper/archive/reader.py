@@ -7,9 +7,17 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
-from raykeeper.archive.generations import Extent, Generation, assemble
-from raykeeper.archive.keys import RunKey, SegmentKey, parse_segment_key
+from raykeeper.archive.generations import Extent, Generation, StreamFilter, assemble
+from raykeeper.archive.keys import (
+    RunKey,
+    SegmentKey,
+    is_successor,
+    parse_expiry_key,
+    parse_segment_key,
+    time_of_id,
+)
 from raykeeper.archive.records import (
     FILE_CHANNEL,
     MAX_FRAME,
@@ -27,6 +35,8 @@ _MOST_RELISTS = 20
 _FRAMES_EACH = 2
 # A run has a reader for each node, and a thousand full caches would be gigabytes.
 _CACHES_IN_USE = 4
+
+WriterChoice = Callable[[Sequence[str]], Iterable[str]]
 
 _lock = threading.Lock()
 _in_use: list[weakref.ref[FrameCache]] = []
@@ -58,9 +68,24 @@ class ArchiveReader:
     """
 
     def __init__(
-        self, store: Store, run: RunKey, sites: Iterable[str], promised: Mapping[str, int] | None = None
+        self,
+        store: Store,
+        run: RunKey,
+        sites: Iterable[str],
+        promised: Mapping[str, int] | None = None,
+        choose: WriterChoice | None = None,
+        wants: StreamFilter | None = None,
     ) -> None:
-        """`promised` gives the flushes that each writer's summary says it has stored."""
+        """`promised` gives the flushes that each writer's summary says it has stored.
+
+        `choose` narrows the writers that are read. A file that others have added to is then not whole.
+        `wants` narrows the streams.
+        """
+        self.writers: list[str] = []  # All that have not expired, in order.
+        self.expired_before = 0.0
+        self._first_kept: dict[str, str] = {}  # By site.
+        self._choose, self._wants = choose, wants
+        self._unread: set[str] = set()
         self.generations: dict[tuple[str, str], list[Generation]] = {}
         self.lives: dict[str, WriterRecord] = {}
         self.flushes: dict[str, int] = {}
@@ -100,11 +125,14 @@ class ArchiveReader:
         )
 
     def read(self, generation: Generation, start: int = 0, end: int | None = None) -> Iterator[bytes]:
-        """Give every intact byte of a range, then raise `DamageError` if any were not."""
+        """Give a range's bytes, but for any that have expired. Then raise `DamageError` if some are lost."""
         end = generation.size if end is None else min(end, generation.size)
         problems: list[str] = []
         for _ in range(_MOST_RELISTS):
+            if self._first_kept and generation.longest.id not in self._by_stream:
+                return  # It has expired since it was found.
             generation = self._by_stream.get(generation.longest.id, generation)
+            start = max(start, generation.expired)
             try:
                 for position, chunk in self._walk(generation, start, end, problems):
                     start = position
@@ -162,12 +190,19 @@ class ArchiveReader:
         return self._frames.get((segment.key, number), lambda: segment.frame(self._store, number))
 
     def _list(self) -> list[StoredSegment]:
-        return outermost(
+        run = self._run
+        entries = [entry for site in self._sites for entry in self._store.entries(f"{run.segments}/{site}")]
+        for site, writer in sorted(filter(None, (parse_expiry_key(run, entry.key) for entry in entries))):
+            self._first_kept[site] = writer
+            self.expired_before = max(self.expired_before, time_of_id(writer))
+        listed = [
             StoredSegment(key, entry.size)
-            for site in self._sites
-            for entry in self._store.entries(f"{self._run.segments}/{site}")
-            if (key := parse_segment_key(self._run, entry.key))
-        )
+            for entry in entries
+            if (key := parse_segment_key(run, entry.key)) and key.writer >= self._first_kept.get(key.site, "")
+        ]
+        self.writers = sorted({one.key.writer for one in listed})
+        self._unread = set(self.writers).difference(self._choose(self.writers)) if self._choose else set()
+        return outermost(one for one in listed if one.key.writer not in self._unread)
 
     def _load(self, listed: Sequence[StoredSegment]) -> None:
         def load(stored: StoredSegment) -> Segment | DamageError:
@@ -195,12 +230,22 @@ class ArchiveReader:
                 holes.append(FlushRange(span.writer, reached[span.writer] + 1, span.first - 1))
             reached[span.writer] = max(reached[span.writer], span.last)
         self.flushes = dict(reached)
-        ends = [FlushRange(writer, reached[writer] + 1, last) for writer, last in self._promised.items()]
+        ends = [
+            FlushRange(writer, reached[writer] + 1, last)
+            for writer, last in self._promised.items()
+            if writer not in self._unread and (writer in reached or time_of_id(writer) >= self.expired_before)
+        ]
         return holes + [span for span in ends if span.first <= span.last]
 
     def _assemble(self, holes: Sequence[FlushRange]) -> None:
         intact = self._intact()
-        self.generations = assemble(((key.site, segment) for key, segment in intact), self.fingerprint_at)
+        self.generations = assemble(
+            ((key.site, segment) for key, segment in intact), self.fingerprint_at, self._wants
+        )
+        for generation in chain.from_iterable(self.generations.values()) if self._first_kept else ():
+            stored_from = generation.extents[0].piece.offset if generation.extents else generation.size
+            of_others = max(max(record.handed, record.base_size) for record in generation.records)
+            generation.expired = min(stored_from, of_others)
         self._by_stream = {
             record.id: generation
             for generations in self.generations.values()
@@ -251,6 +296,12 @@ class ArchiveReader:
 
         found = fingerprint(read, size)
         return None if problems else found
+
+
+def since_last_handover(writers: Sequence[str]) -> list[str]:
+    """Those that know every file which is still followed."""
+    last = max(filter(is_successor, writers), default="")
+    return [writer for writer in writers if writer >= last]
 
 
 def _missing(generation: Generation, start: int, end: int, cause: str) -> str:

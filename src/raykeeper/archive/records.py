@@ -25,7 +25,7 @@ _EARLIEST, _LATEST = -1e10, 1e11  # The years 1653 and 5138.
 class StreamRecord(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """One generation of a file, as one writer saw it.
 
-    Its bytes only grow, and only its first writer adds any: two writers that shared
+    Its bytes only grow, and only its first writer and that one's successors add any: two writers that shared
     a stream could fill it from either side of a truncation.
     """
 
@@ -43,6 +43,7 @@ class StreamRecord(Struct, frozen=True, omit_defaults=True, kw_only=True):
     inode: str = ""
     base: str = ""  # Another writer's stream, whose first `base_size` bytes are this one's too.
     base_size: Count = 0
+    handed: Count = 0  # Its bytes before this were stored before the last handover, and may have expired.
     rank: int = 0  # 0 for the current file, 1 for the newest rotated one, and so on.
     gone: bool = False  # No longer at `path`.
     whole: bool = False  # Read to its end after it had gone.
@@ -104,6 +105,20 @@ class Seal(Struct, frozen=True, omit_defaults=True):
     early: bool = False  # Whatever writes to the directory was seen to be still running.
 
 
+class Handover(Struct, frozen=True, omit_defaults=True):
+    """What a writer takes over from those before it, which it then need not read.
+
+    A process's log that it does not describe is wholly stored, if it was there and last written before
+    `settled`. The totals are of such files.
+    """
+
+    settled: int = 0  # Nanoseconds.
+    files: int = 0
+    size: Count = 0
+    gaps: int = 0
+    first_write: float = 0.0
+
+
 class WriterRecord(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """A writer's account of itself and of the directory that it follows."""
 
@@ -116,6 +131,8 @@ class WriterRecord(Struct, frozen=True, omit_defaults=True, kw_only=True):
     nodes: list[dict[str, str]] = []
     seal: Seal | None = None
     full_since: float = 0.0  # Only in a summary: the archive has had no room for its segments since then.
+    handover: Handover | None = None
+    has_successor: bool = False  # Only in a summary, which is then its last and lists all of its ids.
 
     @property
     def news_order(self) -> tuple[float, bool]:

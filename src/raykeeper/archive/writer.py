@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
-from raykeeper.archive.keys import RunKey, SegmentKey, new_id, summary_key
+from raykeeper.archive.keys import RunKey, SegmentKey, new_id, new_successor, summary_key
 from raykeeper.archive.records import SiteSummary
 from raykeeper.archive.segment import LARGEST_FLUSH, SegmentBuilder, pack, read_segment
 from raykeeper.archive.segment_merge import (
@@ -174,6 +174,12 @@ class ArchiveWriter:
         self._revision = 0
         self._summaries: list[str] = []
 
+    def successor(self, after: str = "") -> ArchiveWriter:
+        """The next writer of this site, on the same link."""
+        writer = ArchiveWriter(self.link, self.run, self.site, fan_in=self._fan_in, full=self._full)
+        writer.id, writer.link = new_successor(max(after, self.id)), self.link
+        return writer
+
     def new_segment(self) -> SegmentBuilder:
         """A builder that is full at what the link takes in a few seconds."""
         return SegmentBuilder(self.link.budget)
@@ -198,9 +204,9 @@ class ArchiveWriter:
     def wants_merge(self) -> bool:
         return bool(self._merged_sources or self._merging or self._plan(last=False))
 
-    def merge(self, *, last: bool = False) -> None:
+    def merge(self, *, last: bool = False, is_hurried: bool = True) -> None:
         """Do one merge, if one is due. Sources go only once their replacement is durable."""
-        self._merging = sources = self._merging or self._plan(last=last)
+        self._merging = sources = self._merging or self._plan(last=last, is_hurried=is_hurried)
         if sources:
             try:
                 link = self.link
@@ -223,11 +229,13 @@ class ArchiveWriter:
             self.link.delete(self._merged_sources)
             self._merged_sources = []
 
-    def _plan(self, *, last: bool) -> list[StoredSegment]:
+    def _plan(self, *, last: bool, is_hurried: bool = True) -> list[StoredSegment]:
         budget = self.link.budget
         # On a slow link a backlog's segments are final, so that its bytes cross only once.
         full = self._full if budget >= LARGEST_FLUSH else min(self._full, budget // 2)
         with self._lock:
             if last:
-                return plan_last_merge(self._segments, min(budget, _LAST_MERGE_BUDGET))
+                return plan_last_merge(
+                    self._segments, min(budget, _LAST_MERGE_BUDGET) if is_hurried else full
+                )
             return plan_merge(self._segments, fan_in=self._fan_in, full=full)

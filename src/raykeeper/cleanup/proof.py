@@ -96,12 +96,17 @@ def _position(copies: list[Generation]) -> tuple[str, int]:
 
 
 def _is_equal(reader: ArchiveReader, copy: Generation, descriptor: int) -> bool:
-    offset = 0
-    for chunk in reader.read(copy):
+    """What the user has had expire is not asked for."""
+    return equal_up_to(reader, copy, descriptor, copy.expired) == os.fstat(descriptor).st_size
+
+
+def equal_up_to(reader: ArchiveReader, copy: Generation, descriptor: int, offset: int) -> int | None:
+    """The end of the copy, if from `offset` on the file has the same bytes."""
+    for chunk in reader.read(copy, offset):
         if os.pread(descriptor, len(chunk), offset) != chunk:
-            return False
+            return None
         offset += len(chunk)
-    return offset == os.fstat(descriptor).st_size
+    return offset
 
 
 def _is_transcribed(

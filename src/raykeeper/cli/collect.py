@@ -20,6 +20,7 @@ from raykeeper.cli.options.common import (
     metrics_host_option,
     metrics_port_option,
 )
+from raykeeper.cli.options.upkeep import upkeep_options
 from raykeeper.cli.output.terminal import say
 from raykeeper.cli.recorders import StopSignals, mention_unsaved, require_linux
 from raykeeper.errors import RaykeeperError
@@ -27,6 +28,7 @@ from raykeeper.host.escapes import one_line, plain
 
 if TYPE_CHECKING:
     from raykeeper.archive.stores.protocol import Store
+    from raykeeper.collect.settings import UpkeepPolicy
     from raykeeper.collect.stdout.feed import LogFeed
     from raykeeper.node.stall_watch import StallWatch
 
@@ -47,11 +49,7 @@ _ROOM_FOR_WHY = 1 << 30
 @click.option("--once", is_flag=True, help="Store what is there now, then exit.")
 @click.option("--poll", is_flag=True, help="Look for changes by polling instead of inotify.")
 @click.option("--stdout", is_flag=True, help="Also print each line of the logs as JSON, for a log agent.")
-@click.option(
-    "--trim-local",
-    is_flag=True,
-    help="Remove session dirs that are proven to have ended, once their logs are verified in the archive.",
-)
+@upkeep_options
 @cluster_option
 @archive_option
 @flush_interval_option
@@ -62,7 +60,7 @@ def command(
     once: bool,
     poll: bool,
     stdout: bool,
-    trim_local: bool,
+    upkeep: UpkeepPolicy,
     cluster: str | None,
     archive: str | None,
     flush_interval: float | None,
@@ -99,6 +97,7 @@ def command(
         poll=poll,
         linger=0 if once else _LINGER,
         logs_status=not once,
+        upkeep=upkeep,
     )
     store = open_store(archive)
     try:
@@ -125,23 +124,16 @@ def command(
             metrics_port,
             lambda: MetricsSnapshot(settings.cluster, collector.progress, stalls=stalls),
         )
-    trimming = None
-    if trim_local:
-        from raykeeper.cleanup.trim import EndProofs, Trimmer
-        from raykeeper.node.supervised import supervised_nodes
+    threads = None
+    if upkeep:
+        from raykeeper.node.upkeep_threads import UpkeepThreads
 
-        trimmer = Trimmer(
-            store, collector, EndProofs(supervised_nodes), lambda message: talk(one_line(message))
-        )
-        trimming = threading.Thread(target=trimmer.run, args=[stop], daemon=True)
-        trimming.start()
+        threads = UpkeepThreads(store, collector, upkeep, stop, talk)
     outcome = signals.drain(lambda: collector.run(stop), collector.give_up, talk)
     if feed:
         feed.finish(math.inf if once else _LINGER)
-    if trimming:
-        trimming.join(_LINGER)
-        if once:
-            trimmer.carry_out(trimmer.plan())
+    if threads:
+        threads.finish(_LINGER, trims_once_more=once)
     if feed and talk is not say:
         feed.output.wait_until_empty(_LINGER)
         if not feed.output.is_empty:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import posixpath
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from raykeeper.cli.options.kubernetes import kubernetes_name
+from raykeeper.cli.options.upkeep import upkeep_options
 from raykeeper.cli.output.terminal import say
 from raykeeper.errors import UsageError
+
+if TYPE_CHECKING:
+    from raykeeper.collect.settings import UpkeepPolicy
 
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
 
@@ -112,7 +116,8 @@ def _archive(context: click.Context, parameter: click.Parameter, given: str | No
     help="The group that is given the claim, in pods that set no fsGroup. "
     "[default: 100, or none where it could change other files]",
 )
-def command(file: str, **options: Any) -> None:
+@upkeep_options
+def command(file: str, upkeep: UpkeepPolicy, **options: Any) -> None:
     """Print FILE with the collector added to each RayCluster, RayJob, RayCronJob and RayService.
 
     Comments, layout and other documents stay as they are, and injecting twice is the same as once.
@@ -126,7 +131,7 @@ def command(file: str, **options: Any) -> None:
     from raykeeper.kube.inject.manifest import MOST_BYTES, inject
     from raykeeper.kube.inject.settings import InjectSettings
 
-    settings = InjectSettings(**options)
+    settings = InjectSettings(**options, upkeep=tuple(upkeep.words()), trims=upkeep.trims)
     with click.open_file(file, "rb") as stream:
         if stream.isatty():
             raise UsageError("Name a manifest, or pipe one in: raykeeper inject ray.yaml")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import gc
 import importlib
 import keyword
 import os
@@ -110,6 +111,9 @@ def raykeeper() -> None:
 
 
 def main() -> None:
+    # Opening a large run makes a million objects that stay, and the default would keep going through them.
+    if not {"collect", "start", "run"}.intersection(sys.argv[1:2]):
+        gc.set_threshold(50_000)
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115  It is None when closed.
     try:
         raykeeper(prog_name="raykeeper")

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import click
 
 from raykeeper.cli.options.common import archive_option, json_option
 from raykeeper.cli.options.quantities import DURATION, SIZE
+from raykeeper.cli.options.upkeep import expiry
 from raykeeper.cli.output.reports import print_json, print_table, time_text
 from raykeeper.cli.output.terminal import ProgressLine, say
 from raykeeper.wording import counted, size_text
 
 if TYPE_CHECKING:
+    from raykeeper.archive.expiry import SiteExpiry
     from raykeeper.upkeep.prune import PrunePlan
     from raykeeper.upkeep.retention import RetentionDecision
 
@@ -46,6 +48,12 @@ _REASONS = {
     help="Keep a run with no recorded end until it has been silent for so long.",
 )
 @click.option(
+    "--expire-live",
+    type=DURATION,
+    callback=expiry,
+    help="Also expire what live runs recorded longer ago. They go on, and their newer part stays.",
+)
+@click.option(
     "--cluster", metavar="NAME", help="Only this cluster's runs. --max-size then counts only those."
 )
 @click.option("-y", "--yes", is_flag=True, help="Delete. Without it, only show the plan.")
@@ -57,17 +65,19 @@ def command(
     max_size: float | None,
     keep_failed_for: float | None,
     silent_for: float,
+    expire_live: float | None,
     cluster: str | None,
     yes: bool,
     archive: str | None,
     as_json: bool,
 ) -> None:
-    """Delete whole runs from the archive, for good. A live run is never deleted.
+    """Delete whole runs from the archive, for good. A live run loses nothing without --expire-live.
 
     \b
     Examples:
       raykeeper prune --older-than 30d --keep-failed-for 90d
       raykeeper prune --max-size 500GB --keep-last 3 --yes
+      raykeeper prune --expire-live 30d --yes
     """
     from raykeeper.archive.keys import check_cluster_name
     from raykeeper.history.archive import open_archive
@@ -75,7 +85,7 @@ def command(
     from raykeeper.upkeep.retention import RetentionPolicy
 
     limit = None if max_size is None else int(max_size)
-    policy = RetentionPolicy(older_than, keep_last, limit, keep_failed_for, silent_for)
+    policy = RetentionPolicy(older_than, keep_last, limit, keep_failed_for, silent_for, expire_live)
     store = open_archive(archive).store
     plan = plan_pruning(store, policy, None if cluster is None else check_cluster_name(cluster))
     fates = []
@@ -83,12 +93,28 @@ def command(
         for fate in carry_out(store, plan) if yes else plan.fates:
             fates.append(fate)
             progress.show(f"Pruning run {len(fates)} of {len(plan.fates)}.")
+    parts = [(key, max(one.until for one in its), _size(its)) for key, its in plan.parts.items()]
     if as_json:
         unfinished = ["/".join(key) for key in plan.unfinished]
-        print_json({"done": yes, "runs": list(map(_as_json, fates)), "unfinished": unfinished})
-    elif fates:
-        print_table(("ACTION", "CLUSTER", "RUN", "ENDED", "STORED", "WHY"), list(map(_as_row, fates)))
+        live = [{"id": key.run, "cluster": key.cluster, "until": at, "size": size} for key, at, size in parts]
+        print_json({"done": yes, "runs": list(map(_as_json, fates)), "unfinished": unfinished, "live": live})
+    elif fates or parts:
+        rows = [
+            (
+                "expire",
+                *key,
+                "-",
+                size_text(size),
+                f"recorded by {time_text(at)}" if at else "nodes that had expired",
+            )
+            for key, at, size in parts
+        ]
+        print_table(("ACTION", "CLUSTER", "RUN", "ENDED", "STORED", "WHY"), [*map(_as_row, fates), *rows])
     say(_outcome(plan, fates, done=yes))
+
+
+def _size(parts: Iterable[SiteExpiry]) -> int:
+    return sum(entry.size for part in parts for entry in part.objects)
 
 
 def _action(fate: RetentionDecision) -> str:
@@ -111,11 +137,16 @@ def _outcome(plan: PrunePlan, fates: Sequence[RetentionDecision], *, done: bool)
     freed = sum(run.size for run in expired)
     verb = "Pruned" if done else "Would prune"
     words = [f"{verb} {len(expired)} of {counted(plan.runs, 'run')} ({size_text(freed)})."]
+    if plan.policy.expire_live is not None:
+        size = size_text(sum(map(_size, plan.parts.values())))
+        words.append(
+            f"{'Expired' if done else 'Would expire'} {size} of {counted(len(plan.parts), 'live run')}."
+        )
     if plan.unfinished:
         finish = "Finished" if done else "Would finish"
         words.append(f"{finish} deleting {counted(len(plan.unfinished), 'run')} pruned earlier.")
     if plan.size is not None and plan.size - freed > (plan.policy.max_size or 0):
         words.append(f"What must be kept takes {size_text(plan.size - freed)}, which is over --max-size.")
-    if not done and (expired or plan.unfinished):
+    if not done and (expired or plan.unfinished or plan.parts):
         words.append("Nothing has been deleted. Add --yes to do it.")
     return " ".join(words)

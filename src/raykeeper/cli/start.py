@@ -7,6 +7,7 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -20,9 +21,13 @@ from raykeeper.cli.options.common import (
     peers_option,
     secret_file_option,
 )
+from raykeeper.cli.options.upkeep import upkeep_options
 from raykeeper.cli.output.terminal import say
 from raykeeper.cli.recorders import mention_unsaved, require_linux, stop_on_signals
 from raykeeper.errors import RaykeeperError, UsageError
+
+if TYPE_CHECKING:
+    from raykeeper.collect.settings import UpkeepPolicy
 
 
 @click.command(
@@ -33,6 +38,7 @@ from raykeeper.errors import RaykeeperError, UsageError
 @cluster_option
 @archive_option
 @flush_interval_option
+@upkeep_options
 @click.option(
     "--state-dir",
     metavar="DIR",
@@ -70,6 +76,7 @@ def command(
     cluster: str | None,
     archive: str | None,
     flush_interval: float | None,
+    upkeep: UpkeepPolicy,
     state_dir: Path | None,
     peers: str | None,
     secret_file: Path | None,
@@ -148,7 +155,7 @@ def command(
             f"Keeping the head's state in {state_dir}, with Ray's embedded store. Ray calls that store alpha."
         )
     service = NodeService(
-        plan, store, flush_interval, (metrics_host, metrics_port) if metrics_port else None, webhook
+        plan, store, flush_interval, (metrics_host, metrics_port) if metrics_port else None, webhook, upkeep
     )
     status = 0
     try:

@@ -26,7 +26,7 @@ class BackgroundCollector:
         self, store: Store, settings: CollectorSettings, say: Callable[[str], None], **facts: str
     ) -> None:
         self._echo = StderrFeed() if settings.echo else None
-        collector = self._collector = Collector(store, settings, say, self._echo)
+        collector = self.collector = Collector(store, settings, say, self._echo)
         self.describe, self.follow, self.last_look = collector.describe, collector.follow, collector.last_look
         self.give_up, self.hold, self.last_stacks = collector.give_up, collector.hold, collector.last_stacks
         self.record_command = collector.record_command
@@ -42,7 +42,7 @@ class BackgroundCollector:
 
     def progress(self) -> CollectorProgress:
         """A collector that is stuck cannot report its own lag, so the age of its report is added."""
-        progress = self._collector.progress
+        progress = self.collector.progress
         stalled = max(0.0, time.time() - progress.time - _LONGEST_TURN)
         return dataclasses.replace(progress, lag=progress.lag + stalled)
 
@@ -50,9 +50,9 @@ class BackgroundCollector:
         """Drain and seal. Until the collector has said otherwise, nothing counts as saved."""
         self._stop.set()
         self._thread.join(seconds)
-        return self._outcome or self._collector.nothing_saved()
+        return self._outcome or self.collector.nothing_saved()
 
     def _collect(self) -> None:
-        self._outcome = self._collector.run(self._stop)
+        self._outcome = self.collector.run(self._stop)
         if self._echo:
             self._echo.finish(_ECHO_SECONDS)

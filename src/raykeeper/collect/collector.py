@@ -15,6 +15,7 @@ from raykeeper.archive.keys import RunKey
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.backoff import backoff
 from raykeeper.collect.drain import FinalDrain
+from raykeeper.collect.logs.recorder import DirectoryRecorder
 from raykeeper.collect.pods.status_log import StatusLog, has_status_log
 from raykeeper.collect.session_pool import STARTING, SessionPool
 from raykeeper.collect.settings import CollectorOutcome, CollectorProgress, CollectorSettings
@@ -102,6 +103,10 @@ class Collector:
             for path, run in self._pool.runs.copy().items()
             if os.path.lexists(path)
         }
+
+    def recorders(self) -> list[DirectoryRecorder]:
+        """Those of the sessions that go on."""
+        return [one.recorder for one in self._pool.followed.copy().values() if not one.recorder.ending]
 
     def run(self, stop: threading.Event, drain_seconds: float = 20) -> CollectorOutcome:
         """Record until told to stop. Then drain and seal, unless the backlog stands for `drain_seconds`.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from raykeeper.archive.stores.permissions import explain_denial
 from raykeeper.collect.logs.inotify import ChangeHints, InotifyWatcher
+from raykeeper.host.files import walk_files
 from raykeeper.raycompat.logs.layout import LOGS, SELF_RECORDED_MARKER, is_session_name
 from raykeeper.raycompat.process.running import RunningDaemon, running_daemons
 
@@ -75,11 +76,8 @@ class DirectorySignature(NamedTuple):
 def signature_of(log_dir: Path) -> DirectorySignature:
     files = size = 0
     modified = 0.0
-    for folder, _, names in os.walk(log_dir):
-        for name in (".", *names):
-            with contextlib.suppress(OSError):
-                status = os.lstat(os.path.join(folder, name))
-                files, size, modified = files + 1, size + status.st_size, max(modified, status.st_mtime)
+    for _, status in walk_files(log_dir):
+        files, size, modified = files + 1, size + status.st_size, max(modified, status.st_mtime)
     return DirectorySignature(files, size, modified)
 
 

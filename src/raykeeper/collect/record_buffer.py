@@ -132,6 +132,10 @@ class RecordBuffer:
             self.urgent = True
             self._wake()
 
+    def hand_over(self, writer: str) -> None:
+        """Begin new streams, so that no record is cut in two when the old ones expire."""
+        self._writer, self._streams = writer, {}
+
     def fill(self, builder: SegmentBuilder, now: float) -> None:
         with self._lock:
             lines, latest, gaps = self._lines, self._latest, self._gaps

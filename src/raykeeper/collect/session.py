@@ -41,7 +41,7 @@ _DROPPED = (
 )
 _REMOVED = (
     "The log directory was removed or renamed while it was in use. Files that were held open are still "
-    "recorded. Any others, and those that Ray could no longer create, are missing."
+    "recorded. Any others, and those that Ray could no longer create, may be missing."
 )
 
 

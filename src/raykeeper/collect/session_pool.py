@@ -187,7 +187,13 @@ class SessionPool:
         try:
             writer = ArchiveWriter(self._store, run, live_site(tree, self.host))
             recorder = DirectoryRecorder(
-                self._store, writer, tree, self._store_calls, interval=self.interval, now=now
+                self._store,
+                writer,
+                tree,
+                self._store_calls,
+                interval=self.interval,
+                now=now,
+                handovers=self._settings.upkeep.handovers,
             )
         except Exception:
             tree.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -9,8 +10,40 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raykeeper.archive.keys import RunKey
+from raykeeper.collect.logs.handover import DAY, HandoverPolicy
 from raykeeper.collect.usage.shortage import Shortage
 from raykeeper.host.identity import SERVICE_ACCOUNT
+
+_SHARE = 4  # So many handovers in a limit, which is therefore passed by a quarter at most.
+
+
+@dataclass(frozen=True)
+class UpkeepPolicy:
+    """With `trims`, dead processes' logs leave the node at that age in seconds, or beyond that size."""
+
+    trims: bool = False
+    trim_after: float = DAY
+    trim_above: float = 1e9
+    expire_after: float = math.inf
+
+    def __bool__(self) -> bool:
+        return self.trims or self.expire_after < math.inf
+
+    def words(self) -> list[str]:
+        """As options of `collect`."""
+        trimming = [f"--trim-after={self.trim_after:.0f}s", f"--trim-above={self.trim_above:.0f}B"]
+        return trimming * self.trims + [f"--expire-after={self.expire_after:.0f}s"] * (
+            self.expire_after < math.inf
+        )
+
+    @property
+    def handovers(self) -> HandoverPolicy:
+        seconds = min(DAY, self.expire_after / _SHARE)
+        if not self.trims:
+            return HandoverPolicy(seconds=seconds)
+        return HandoverPolicy(
+            size=max(1, self.trim_above / _SHARE), seconds=seconds, seconds_if_any=self.trim_after / _SHARE
+        )
 
 
 @dataclass(frozen=True)
@@ -28,6 +61,7 @@ class CollectorSettings:
     logs_status: bool = False  # In a pod, say each minute whether the archive takes writes.
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)  # For Ray's token.
     service_account: Path = SERVICE_ACCOUNT
+    upkeep: UpkeepPolicy = field(default_factory=UpkeepPolicy)
     # Called when any node of a run has seen a thread stand still, with the pids of this one's drivers.
     on_stall: Callable[[RunKey, set[int]], None] | None = None
     on_shortage: Callable[[Shortage], None] | None = None  # By default it is said.

@@ -15,7 +15,8 @@ from raykeeper.threads import in_background
 
 Spawn = Callable[[Callable[[], None]], object]
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
-_GIVING_WAY = 16
+_QUICK_TRIES, _FURTHER_PAUSE, _MOST_FURTHER = 120, 4.0, 112.0
+_GIVING_WAY = 1800.0
 _RETRYING = "Ray is not affected. Retrying; its logs wait on this machine."
 _REFUSED = "This will not pass until someone corrects it. Ray is not affected; its logs wait on this machine."
 _PAUSED = "Recording is paused until there is room. Ray's logs wait on this machine."
@@ -119,9 +120,14 @@ class StoreCall:
         return False
 
     def _longest_pause(self) -> float:
-        pause = backoff(1 if self._store_calls.hurry else self.failures, _FIRST_PAUSE, _LONGEST_PAUSE)
+        if self._store_calls.hurry:
+            pause = backoff(1, _FIRST_PAUSE, _LONGEST_PAUSE)
+        else:
+            # In a long outage, it comes to make fewer requests than an idle collector does.
+            further = min(_MOST_FURTHER, _FURTHER_PAUSE * max(0, self.failures - _QUICK_TRIES))
+            pause = backoff(self.failures, _FIRST_PAUSE, _LONGEST_PAUSE) + further
         # A merge begins with many requests at once, which a store that is overloaded can do without.
-        return pause * _GIVING_WAY if self.can_wait and self._store_calls.urgent_work_fails else pause
+        return _GIVING_WAY if self.can_wait and self._store_calls.urgent_work_fails else pause
 
     def _attempt(self, work: Callable[[], None]) -> None:
         def attempt() -> None:

@@ -134,9 +134,11 @@ class ExitWitness:
 
     def meet_writers(self, logs: Iterable[tuple[str, float]]) -> None:
         """Take each log's path and last write. Only its log shows a driver, or a worker started elsewhere."""
+        known, self._logs = self._logs, set()
         for path, wrote in logs:
-            if "-core-" in path and path not in self._logs:
+            if "-core-" in path:
                 self._logs.add(path)
+            if "-core-" in path and path not in known:
                 name = parse_log_name(path)
                 part = _WRITERS.get(name.kind)
                 process = processes.observe(int(name.pid)) if part else None

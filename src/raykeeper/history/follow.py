@@ -64,7 +64,7 @@ def _news(
     for log in logs:
         for generation in log.generations:
             ids = generation.stream_ids
-            position = max(positions.get(stream, 0) for stream in ids)
+            position = max(generation.expired, *(positions.get(stream, 0) for stream in ids))
             for chunk in log.reader.read(generation, position) if position < generation.size else ():
                 position += len(chunk)
                 positions.update(dict.fromkeys(ids, position))

@@ -25,10 +25,12 @@ from raykeeper.history.overview import (
     node_deaths,
 )
 from raykeeper.raycompat.logs.labels import link_drivers, nodes_in
-from raykeeper.raycompat.logs.layout import parse_log_name
+from raykeeper.raycompat.logs.layout import is_of_a_process, parse_log_name
 from raykeeper.records.names import ARTIFACT_CHANNEL
 
 FEW_PLACES = 16
+EXPIRED = "expired"
+_MOST_IN_PART, _MANY_FILES = 4, 500
 _LONGEST_PID = 10
 _DISK_IS_FULL = (
     "The archive's disk is full, so a collector can store nothing, nor show that it is alive. "
@@ -37,13 +39,23 @@ _DISK_IS_FULL = (
 
 
 class LogDirectory:
-    """One log directory of a run, with its indexes read."""
+    """One log directory of a run, with its indexes read.
 
-    def __init__(self, store: Store, key: RunKey, place: DirectorySummary) -> None:
+    With the start of a `worker`'s id, only that worker's logs are sure to be there and whole.
+    """
+
+    def __init__(self, store: Store, key: RunKey, place: DirectorySummary, worker: str = "") -> None:
         self.place = place
         self.key = key
         self._store = store
-        self.reader = ArchiveReader(store, key, place.sites, place.promised)
+        skipped = place.writers_without("worker", worker) if worker else frozenset()
+
+        def wants(stream: records.StreamRecord) -> bool:
+            return stream.ids.get("worker", "").startswith(worker) or not is_of_a_process(stream.name)
+
+        self.reader = ArchiveReader(
+            store, key, place.sites, place.promised, lambda all: set(all) - skipped, wants if worker else None
+        )
         self._index()
 
     def refresh(self, place: DirectorySummary) -> None:
@@ -66,12 +78,16 @@ class LogDirectory:
             )
             for gap in recorded
         ]
+        if self.reader.expired_before:
+            until = f"{datetime.fromtimestamp(self.reader.expired_before):%Y-%m-%d %H:%M:%S}"
+            gaps.append(Gap(EXPIRED, f"What was recorded before {until} has expired.", node))
         state = self.place.state(time.time())
         if state != "live":
             explained = _explained(recorded)
+            odd = [log for log in self.logs if not _is_plain(log)]
             behind = [
                 (log, part, path)
-                for log in self.logs
+                for log in odd
                 for part, path in zip(log.generations, log.paths, strict=True)
                 if part.seen > part.size and explained.isdisjoint(part.stream_ids)
             ]
@@ -85,7 +101,7 @@ class LogDirectory:
             }
             gaps += [
                 Gap("removed", "It was replaced while nothing watched it.", log.node, path, part.size)
-                for log in self.logs
+                for log in odd
                 for part, path in zip(log.generations, log.paths, strict=True)
                 if _was_displaced(part, path, log) and declared.isdisjoint(part.stream_ids)
             ]
@@ -118,7 +134,7 @@ class LogDirectory:
 
     def counts(self) -> DirectoryCounts:
         size = sum(part.size for log in self.logs for part in log.generations)
-        return DirectoryCounts(len(self.logs), size, len(self.gaps()))
+        return DirectoryCounts(len(self.logs), size, sum(gap.reason != EXPIRED for gap in self.gaps()))
 
     def backlog(self, logs: Iterable[LogFile]) -> int:
         """Bytes of these logs that a live collector has seen and not stored yet. Later they are a gap."""
@@ -191,11 +207,14 @@ class RunDirectories:
         self.revision = 0  # Counts refreshes.
         self._store = store
         self._opened: dict[frozenset[str], LogDirectory] = {}
+        self._in_part: dict[tuple[frozenset[str], str], LogDirectory] = {}  # By sites and worker.
 
     def logs_of_worker(self, worker: str) -> list[LogFile]:
         few = len(self.places) <= FEW_PLACES
         places = [place for place in self.places if few or worker[:ID_PREFIX] in place.ids("worker")]
-        return [log for one in self.open(places) for log in one.logs if log.labels.get("worker") == worker]
+        return [
+            log for one in self.open(places, worker) for log in one.logs if log.labels.get("worker") == worker
+        ]
 
     def nodes(self, places: Sequence[DirectorySummary]) -> list[Node]:
         """From the summaries, which time a directory and not each node that has used it."""
@@ -215,22 +234,40 @@ class RunDirectories:
         ]
         return {node: when for one in self.open(reused) for node, when in one.last_writes().items()}
 
-    def open(self, places: Sequence[DirectorySummary]) -> list[LogDirectory]:
-        fresh = [place for place in places if place.sites not in self._opened]
-        for directory in fetch_each(self._store, lambda p: LogDirectory(self._store, self.key, p), fresh):
-            self._opened[directory.place.sites] = directory
-        return [self._opened[place.sites] for place in places]
+    def open(self, places: Sequence[DirectorySummary], worker: str = "") -> list[LogDirectory]:
+        """With the start of a `worker`'s id, only that worker's logs are sure to be there and whole."""
 
-    def opened(self, places: Sequence[DirectorySummary]) -> list[LogDirectory]:
-        return [self._opened[place.sites] for place in places if place.sites in self._opened]
+        def open_one(place: DirectorySummary) -> LogDirectory:
+            start = worker[:ID_PREFIX] if place.newest.files > _MANY_FILES else ""
+            directory = LogDirectory(self._store, self.key, place, start)
+            if not start:
+                return self._opened.setdefault(place.sites, directory)
+            if len(self._in_part) >= _MOST_IN_PART:
+                self._in_part = {}
+            self._in_part[place.sites, start] = directory
+            return directory
+
+        known = [self._known(place, worker) for place in places]
+        fresh = [place for place, one in zip(places, known, strict=True) if one is None]
+        opened = iter(fetch_each(self._store, open_one, fresh))
+        return [one or next(opened) for one in known]
+
+    def opened(self, places: Sequence[DirectorySummary], worker: str = "") -> list[LogDirectory]:
+        return [one for place in places if (one := self._known(place, worker))]
+
+    def _known(self, place: DirectorySummary, worker: str) -> LogDirectory | None:
+        return self._in_part.get((place.sites, worker[:ID_PREFIX])) or self._opened.get(place.sites)
 
     def refresh(self, *, summaries: bool = True) -> None:
         self.revision += 1
         if summaries:
             self.places = group_by_directory(self.catalog.read()) or self.places
             self._deaths = None
-        opened = [place for place in self.places if place.sites in self._opened]
-        fetch_each(self._store, lambda place: self._opened[place.sites].refresh(place), opened)
+        places = {place.sites: place for place in self.places}
+        opened = [
+            one for one in (*self._opened.values(), *self._in_part.values()) if one.place.sites in places
+        ]
+        fetch_each(self._store, lambda one: one.refresh(places[one.place.sites]), opened)
 
 
 def _explained(gaps: Iterable[records.GapRecord]) -> set[str]:
@@ -241,6 +278,11 @@ def _explained(gaps: Iterable[records.GapRecord]) -> set[str]:
 def is_muted_by_a_full_disk(store: Store, place: DirectorySummary, now: float) -> bool:
     """Whether its collector, if it still runs, has no room even to say that the archive is full."""
     return place.state(now) != "ended" and isinstance(store, DirectoryStore) and store.is_full()
+
+
+def _is_plain(log: LogFile) -> bool:
+    """One file, wholly stored, as nearly all are."""
+    return len(log.generations) == 1 and log.generations[0].seen <= log.generations[0].size
 
 
 def _was_displaced(generation: Generation, path: str, log: LogFile) -> bool:

@@ -13,7 +13,7 @@ from raykeeper.errors import DamageError
 _FIRST_BLOCK = 64 << 10
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class LogFile:
     """One archived log, through all of its rotations.
 
@@ -39,7 +39,7 @@ class LogFile:
 
     @property
     def modified(self) -> float:
-        return max(generation.age_order[0] for generation in self.generations)
+        return max([generation.age_order for generation in self.generations])[0]
 
     @property
     def paths(self) -> list[str]:
@@ -87,7 +87,10 @@ class LogFile:
         """A byte range that counts through all rotations, as a range of each generation that it touches."""
         base = 0
         for part in self.generations:
-            low, high = max(0, start - base), part.size if end is None else min(part.size, end - base)
+            low, high = (
+                max(part.expired, start - base),
+                part.size if end is None else min(part.size, end - base),
+            )
             base += part.size
             if low < high:
                 yield part, low, high
@@ -100,7 +103,7 @@ class LogFile:
     def sample(self, size: int, *, of_end: bool = False) -> bytes:
         """Its oldest file's start, or its newest's end. Empty if damaged: whoever reads the log is told."""
         generation = self.generations[-1 if of_end else 0]
-        start = max(0, generation.size - size) if of_end else 0
+        start = max(generation.expired, generation.size - size if of_end else 0)
         try:
             return b"".join(self.reader.read(generation, start, start + size))
         except DamageError:
@@ -108,15 +111,15 @@ class LogFile:
 
     def starts(self, tail: int | None, *, end: int | None = None) -> list[int]:
         """Where in each generation the last `tail` lines begin: those before `end` in the newest one."""
-        starts = [0 if tail is None else generation.size for generation in self.generations]
+        starts = [part.expired if tail is None else part.size for part in self.generations]
         if end is not None:
             starts[-1] = min(starts[-1], end)
         breaks_to_pass = tail or 0
         at_the_end = True
         for number in reversed(range(len(starts)) if tail else ()):
             block = _FIRST_BLOCK
-            while end := starts[number]:
-                start = starts[number] = max(0, end - block)
+            while (end := starts[number]) > (first := self.generations[number].expired):
+                start = starts[number] = max(first, end - block)
                 block = min(2 * block, MAX_FRAME)
                 try:
                     data = b"".join(self.reader.read(self.generations[number], start, end))

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from raykeeper.archive.catalog import BEATS_TO_SILENCE, ReceivedSummary
 from raykeeper.archive.keys import RunKey
-from raykeeper.archive.records import IMPORTED, STOPPED, SiteSummary
+from raykeeper.archive.records import IMPORTED, STOPPED, Handover, SiteSummary
 from raykeeper.history.jobs import JobRecords, SettledJob, settle_jobs
 from raykeeper.history.model import Node, Run, State
 from raykeeper.history.outcomes import RUN_ENDED, Cutoff, cutoff_of, time_in
@@ -87,11 +87,28 @@ class DirectorySummary:
         """Since when the archive has had no room for this directory's logs, or 0."""
         return self.newest.life.full_since
 
+    @property
+    def has_expired(self) -> bool:
+        """Whether the summaries of its first writers have gone."""
+        return self.heard[0].summary.life.handover is not None
+
     def is_counted(self, now: float) -> bool:
         """Whether its newest summary has its size and its gaps. Otherwise only its segments tell."""
         if self.full_since or any(one.summary.lost for one in self.heard):
             return False
-        return self.state(now) == "live" or (len(self.heard) == 1 and not self.newest.behind)
+        knows_all = len(self.heard) == 1 or self.newest.life.handover is not None
+        return self.state(now) == "live" or (knows_all and not self.newest.behind)
+
+    def writers_without(self, kind: str, start: str) -> frozenset[str]:
+        """Those that have stored nothing with an id which starts so. Only a handover makes that certain."""
+        without, is_next_without = set(), False
+        for summary in sorted((one.summary for one in self.heard), key=lambda one: one.life.writer)[::-1]:
+            # The summary of one that crashed may lack ids, but then its successor's has them.
+            is_sure = summary.life.has_successor or is_next_without
+            is_without = is_sure and not any(id.startswith(start) for id in summary.ids.get(kind, ()))
+            without |= {summary.life.writer} if is_without else set()
+            is_next_without = is_without and summary.life.handover is not None
+        return frozenset(without)
 
     def ids(self, kind: str) -> set[str]:
         return {value for one in self.heard for value in one.summary.ids.get(kind, ())}
@@ -210,6 +227,13 @@ def run_facts(places: Sequence[DirectorySummary]) -> Mapping[str, str]:
     return {**facts, **next((place.facts for place in places if "stop_time" in place.facts), {})}
 
 
+def last_seen_of(places: Sequence[DirectorySummary]) -> float:
+    """A command may be silent for long after the last write."""
+    facts = run_facts(places)
+    ended = time_in(facts, "exit_time") or time_in(facts, "stop_time") or 0
+    return max(ended, *(place.last_seen for place in places))
+
+
 def _facts_of(place: DirectorySummary, node: Mapping[str, str]) -> dict[str, str]:
     return {**place.facts, **{k: v for k, v in node.items() if k in ("ray_version", "host", "ip")}}
 
@@ -276,7 +300,10 @@ def status_of(job: Row) -> str:
 
 def _summarised_counts(place: DirectorySummary, now: float) -> DirectoryCounts:
     gaps = place.newest.gaps + place.left_early + bool(place.full_since) + (place.state(now) == "silent")
-    return DirectoryCounts(place.newest.files, place.newest.size, gaps)
+    expired = place.heard[0].summary.life.handover or Handover()
+    return DirectoryCounts(
+        max(0, place.newest.files - expired.files), max(0, place.newest.size - expired.size), gaps
+    )
 
 
 def describe_run(
@@ -295,20 +322,18 @@ def describe_run(
     deaths = node_deaths(places)
     nodes = [node for place in places for node in describe_nodes(key, place, deaths, now)]
     last = max(places, key=lambda place: place.heard[-1].at)
-    facts = run_facts(places)
     return Run(
         id=key.run,
         cluster=key.cluster,
         state="live" if "live" in states else last.state(now),
         started=places[0].started,
-        # A command may be silent long after the last write.
-        last_seen=max(time_in(facts, "exit_time") or 0, *(place.last_seen for place in places)),
+        last_seen=last_seen_of(places),
         nodes=len(nodes),
         silent_nodes=sum(node.state == "silent" for node in nodes),
         files=sum(one.files for one in counts),
         size=sum(one.size for one in counts),
         gaps=sum(one.gaps for one in counts),
-        facts=facts,
+        facts=run_facts(places),
         jobs=len(jobs),
         outcomes=dict(Counter(map(status_of, jobs))),
     )

@@ -30,7 +30,7 @@ class StreamTail:
     def news(self, reader: ArchiveReader, generation: Generation) -> Iterator[bytes]:
         """Blocks of whole lines that no earlier call gave."""
         ids = generation.stream_ids
-        position = max(self._positions.get(stream, 0) for stream in ids)
+        position = max(generation.expired, *(self._positions.get(stream, 0) for stream in ids))
         rest = b""
         is_too_long = False
         try:

@@ -53,6 +53,13 @@ def runs_named(ref: str, keys: Iterable[RunKey]) -> list[RunKey]:
 
 def resolve(ref: str, batches: Iterable[Sequence[RunView]], location: str) -> Selection:
     """Find anything but a name that `runs_named` knows. Of each batch, only runs that may matter are kept."""
+    expiring: list[str] = []
+
+    def noted(views: Sequence[RunView]) -> Sequence[RunView]:
+        expiring.extend(view.key.run for view in views if any(place.has_expired for place in view.places))
+        return views
+
+    batches = map(noted, batches)
     if ref.startswith("slurm:"):
         job = ref.removeprefix("slurm:")
         hits = _last_attempt([view for views in batches for view in views if _ran_in(job, view)])
@@ -66,6 +73,7 @@ def resolve(ref: str, batches: Iterable[Sequence[RunView]], location: str) -> Se
             "or the name of a trial, deployment, replica, actor or task. "
             "`raykeeper ls` lists the runs, and --in RUN searches one of them in full."
             + (_HEAD_THAT_NEVER_RAN if "-head" in ref else "")
+            + (f" It may have expired, as the older part of {expiring[0]} has." if expiring else "")
         )
     hits.sort(key=lambda hit: hit.selection.view.places[0].started, reverse=True)
     found = [hit.selection for hit in hits if hit.exact] or [hit.selection for hit in hits]
@@ -182,7 +190,7 @@ def _ids(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
 
 
 def _ids_in(view: RunView, places: Sequence[DirectorySummary], kind: Kind, wanted: str) -> Iterator[_Hit]:
-    for directory in view.open(places):
+    for directory in view.open(places, wanted if kind == "worker" else ""):
         for value in {log.labels.get(kind, "") for log in directory.logs}:
             if value and _matches(wanted, value):
                 yield _Hit(Selection(kind, value, view, directory.place.sites), value == wanted)

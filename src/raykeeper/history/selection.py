@@ -191,11 +191,15 @@ class Selection:
 
     def damage(self) -> list[str]:
         """Segments that should be there and cannot be read, in the directories opened so far."""
-        places = self.view.opened(self._places())
+        places = self.view.opened(self._places(), self._worker)
         return [problem for directory in places for problem in directory.reader.damage]
 
     def directories(self) -> list[LogDirectory]:
-        return self.view.open(self._places())
+        return self.view.open(self._places(), self._worker)
+
+    @property
+    def _worker(self) -> str:
+        return self.id if self.kind == "worker" else ""
 
     def _has_said_all(self) -> bool:
         """Of a job. The output of `run`'s command may go on after it."""
@@ -212,7 +216,11 @@ class Selection:
 
     def _holding(self, logs: Sequence[LogFile]) -> list[LogDirectory]:
         names = {log.place for log in logs}
-        return [directory for directory in self.view.opened(self._places()) if directory.name in names]
+        return [
+            directory
+            for directory in self.view.opened(self._places(), self._worker)
+            if directory.name in names
+        ]
 
     def _places(self) -> list[DirectorySummary]:
         places = self.view.places

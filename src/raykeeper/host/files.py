@@ -85,21 +85,40 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = False) -> None:
 
 def inode_identity(descriptor: int) -> str:
     """Inode numbers are reused at once, so add the birth time where the file system keeps one."""
-    inode = os.fstat(descriptor).st_ino
+    inode, birth = os.fstat(descriptor).st_ino, birth_ns(descriptor)
+    return f"{inode:x}" if birth is None else f"{inode:x}.{birth:x}"
+
+
+def birth_ns(descriptor: int) -> int | None:
     result = ctypes.create_string_buffer(_STATX_SIZE)
     statx = _statx()
     if statx and statx(descriptor, b"", _AT_EMPTY_PATH, _STATX_BTIME, result) == 0:
         (known,) = struct.unpack_from("I", result)
         seconds, nanoseconds = struct.unpack_from("qI", result, _STATX_BTIME_OFFSET)
         if known & _STATX_BTIME:
-            return f"{inode:x}.{seconds * 10**9 + nanoseconds:x}"
-    return f"{inode:x}"
+            return int(seconds * 10**9 + nanoseconds)
+    return None
 
 
 @functools.cache
 def _statx() -> Callable[..., int] | None:
     function: Callable[..., int] | None = getattr(ctypes.CDLL(None), "statx", None)
     return function
+
+
+def walk_files(root: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """Each file and folder by its path below the root, which is "". Unlike `os.walk`, it holds no listing."""
+    folders = [""]
+    with contextlib.suppress(OSError):
+        yield "", os.stat(root)
+    while folders:
+        folder = folders.pop()
+        with contextlib.suppress(OSError), os.scandir(root / folder) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(f"{folder}{entry.name}/")
+                    yield folder + entry.name, entry.stat(follow_symlinks=False)
 
 
 def has_writer(descriptor: int) -> bool | None:

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from raykeeper.archive.stores.location import refuse_unwritable
@@ -15,7 +15,7 @@ from raykeeper.archive.stores.protocol import Store
 from raykeeper.cleanup import places
 from raykeeper.cleanup.sessions import prove_recorded, remove_session
 from raykeeper.collect.background import BackgroundCollector
-from raykeeper.collect.settings import CollectorOutcome, CollectorSettings
+from raykeeper.collect.settings import CollectorOutcome, CollectorSettings, UpkeepPolicy
 from raykeeper.doctor.preflight import before_start
 from raykeeper.host import processes
 from raykeeper.node.journal import Journal
@@ -57,6 +57,7 @@ class NodeService:
     flush_interval: float | None
     metrics: tuple[str, int] | None
     webhook: Webhook | None
+    upkeep: UpkeepPolicy = field(default_factory=UpkeepPolicy)
 
     def run(
         self,
@@ -117,12 +118,17 @@ class NodeService:
         settings = collector_settings(plan.cluster, self.flush_interval, echo=plan.echo)
         settings = replace(
             settings,
+            upkeep=self.upkeep,
             on_stall=stalls.stir,
             on_shortage=lambda low: journal.note(
                 f"low-{low.resource}", low.text, seconds_left=low.seconds_left, grower=low.grower
             ),
         )
         collector = BackgroundCollector(self.store, settings, say)
+        if self.upkeep:
+            from raykeeper.node.upkeep_threads import UpkeepThreads
+
+            UpkeepThreads(self.store, collector.collector, self.upkeep, stop, say)
         try:
             yield journal, collector, stalls
         finally:

@@ -25,7 +25,6 @@ from raykeeper.host.ports import PortClaim, taken_by_others
 from raykeeper.host.processes import Process
 from raykeeper.node.reported_nodes import ReportedNode, ReportedNodes
 from raykeeper.raycompat import export_switch
-from raykeeper.raycompat.api.auth import create_token_if_missing
 from raykeeper.raycompat.logs.layout import LOGS, RUN_MARKER, default_temp_dir, new_session_name
 from raykeeper.raycompat.process import environment, lifecycle
 from raykeeper.raycompat.process.install import parse_version
@@ -129,7 +128,9 @@ class CommandNodes:
         self._serving, self._closed = threading.Lock(), threading.Event()
         try:
             self._token = workspace.token_file.read_text(errors="surrogateescape")
-            self._make_home()
+            self.home.mkdir()
+            run_names.mark(self.home, self.home.name, 0)
+            (self.home / LOGS).mkdir()
             run_names.mark(workspace.temp_dir, self.home.name, 0)
             self._listener = self._listen()
         except OSError as error:
@@ -167,11 +168,6 @@ class CommandNodes:
                 if (session.parent / "session_latest").samefile(session):
                     lifecycle.address_file_in(session.parent).unlink()
 
-    def _make_home(self) -> None:
-        self.home.mkdir(exist_ok=True)
-        run_names.mark(self.home, self.home.name, 0)
-        (self.home / LOGS).mkdir(exist_ok=True)
-
     def _listen(self) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(self._workspace.socket))
@@ -182,13 +178,12 @@ class CommandNodes:
     def _restore_files(self) -> None:
         """Scripts begin with `rm -rf $RAY_TMPDIR`. That would fail if we put them back while it ran."""
         has_socket = self._workspace.socket.exists()
-        is_whole = has_socket and (self.home / LOGS).exists()
+        is_whole = has_socket and self._workspace.temp_dir.exists() and self._workspace.token_file.exists()
         self._polls_without_files = 0 if is_whole else self._polls_without_files + 1
         if self._polls_without_files < _POLLS_TO_RESTORE or self._closed.is_set():
             return
         self._polls_without_files = 0
         self._workspace.restore(self._token)
-        self._make_home()
         if not has_socket:
             old, self._listener = self._listener, self._listen()
             old.close()
@@ -243,8 +238,6 @@ class CommandNodes:
             # `ray.init()` has no argument for this port, and a second cluster on the host could run no jobs.
             node.ports = PortClaim(1)
             overrides["dashboard_agent_listen_port"] = node.ports.ports[0]
-            # As Ray would have. A driver with an environment of its own making looks for it there.
-            create_token_if_missing(os.environ, parse_version(request.version), self._token)
         config = self._options.overrides.get("_system_config")
         names = [*request.system_config, *(config if isinstance(config, dict) else ())]
         words = [f"--system-config={json.dumps(dict.fromkeys(names))}", f"--address={request.address or ''}"]

@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from raykeeper.host import processes
 from raykeeper.host.processes import Process
-from raykeeper.raycompat.api.auth import find_token
+from raykeeper.raycompat.api.auth import find_token, users_token_file
 from raykeeper.run.keeper import Keeper
 from raykeeper.run.plan import RunPlan
 from raykeeper.run.recording import RunRecording
@@ -42,6 +42,8 @@ def run(plan: RunPlan, say: Callable[[str], None]) -> int:
     workspace = create_workspace(
         plan.temp_parent, os.environ, (not plan.ray and find_token(os.environ)) or ""
     )
+    if not plan.ray and (users_own := users_token_file(os.environ)):
+        workspace.share_token(users_own)
     inbox, notices = os.pipe()
     report, reporter = os.pipe()
     try:

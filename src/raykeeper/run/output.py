@@ -11,8 +11,12 @@ import termios
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 
+from raykeeper.raycompat.logs.layout import COMMAND_BACKUPS
+
+LARGEST_LOG = 64 << 20
 _CHUNK = 1 << 16
 # More than a pipe can hold. It bounds the last read if a writer could not be killed.
 _LAST_CHUNKS = 64
@@ -32,9 +36,8 @@ class OutputLog:
 
     def append(self, data: bytes) -> None:
         try:
-            if self._fd is not None and not os.fstat(self._fd).st_nlink and self._path.parent.exists():
-                os.close(self._fd)  # The command has cleared Ray's temp dir.
-                self._fd = None
+            if data and self._fd is not None:
+                data = self._rotate_if_full(self._fd, data)
             if self._fd is None:
                 self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
             if self._unreported:
@@ -51,6 +54,21 @@ class OutputLog:
                 )
             self.lost += len(data)
             self._unreported += len(data)
+
+    def _rotate_if_full(self, fd: int, data: bytes) -> bytes:
+        """Give what goes into the next file. The collector removes a rotated one once it is stored."""
+        status, line_end = os.fstat(fd), data.find(b"\n") + 1
+        # One that the command has removed is still being recorded, and has no name to rotate.
+        if status.st_size < (LARGEST_LOG if line_end else 2 * LARGEST_LOG) or not status.st_nlink:
+            return data
+        written = os.write(fd, data[:line_end])
+        names = [str(self._path), *(f"{self._path}.{rank + 1}" for rank in range(COMMAND_BACKUPS))]
+        for newer, older in reversed(list(pairwise(names))):
+            with contextlib.suppress(OSError):
+                os.replace(newer, older)
+        self._fd = None
+        os.close(fd)
+        return data[written:]
 
     def close(self) -> None:
         self.append(b"")

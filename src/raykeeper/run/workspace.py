@@ -76,9 +76,15 @@ class Workspace:
     def set_token(self, token: str = "") -> str:
         """By default a new one."""
         token = token or secrets.token_hex(32)
+        self.token_file.unlink(missing_ok=True)  # It may be a link to the user's.
         self.token_file.touch(0o600)
         self.token_file.write_text(token, errors="surrogateescape")
         return token
+
+    def share_token(self, path: Path) -> None:
+        """By a link, since a script may write a token of its own there before it starts Ray."""
+        self.token_file.unlink()
+        self.token_file.symlink_to(path)
 
     def restore(self, token: str) -> None:
         """Put our files back, after the command has cleared what it takes for Ray's scratch directory."""

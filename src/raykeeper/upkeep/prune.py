@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from raykeeper.archive.catalog import is_pruned, purge, standing_and_unpurged, store_tombstone
+from raykeeper.archive.expiry import SiteExpiry, expire, plan_expiry
 from raykeeper.archive.keys import CATALOG, RunKey, is_compactor, parse_segment_key
 from raykeeper.archive.stores.directory import DirectoryStore
 from raykeeper.archive.stores.location import store_time
@@ -32,6 +33,7 @@ class PrunePlan:
     unfinished: tuple[RunKey, ...]  # Pruned already, and not yet wholly deleted.
     runs: int
     size: int | None  # Of all those runs. Known only if the policy needed it.
+    parts: Mapping[RunKey, Sequence[SiteExpiry]] = field(default_factory=dict)  # Of live runs.
 
 
 def plan_pruning(store: Store, policy: RetentionPolicy, cluster: str | None = None) -> PrunePlan:
@@ -57,7 +59,11 @@ def plan_pruning(store: Store, policy: RetentionPolicy, cluster: str | None = No
 
     total = sum(run.size for run in runs) if sized else None
     fates = fates if sized else fetch_each(store, with_size, fates)
-    return PrunePlan(policy, now, tuple(fates), unfinished, len(runs), total)
+    live = [run.key for run in runs if run.is_live and policy.expire_live is not None]
+    parts = {
+        key: found for key in live if (found := plan_expiry(store, key, now - (policy.expire_live or 0)))
+    }
+    return PrunePlan(policy, now, tuple(fates), unfinished, len(runs), total, parts)
 
 
 def carry_out(store: Store, plan: PrunePlan) -> Iterator[RetentionDecision]:
@@ -85,6 +91,8 @@ def carry_out(store: Store, plan: PrunePlan) -> Iterator[RetentionDecision]:
             return None
 
     put_off: list[RetentionDecision] = []
+    for parts in plan.parts.values():
+        expire(store, parts)
     for key in plan.unfinished:
         purge(store, key)
     for start in range(0, len(plan.fates), _RUNS_AT_ONCE):

@@ -23,10 +23,17 @@ class RetentionPolicy:
     max_size: int | None = None
     keep_failed_for: float | None = None
     silent_for: float = DAY
+    expire_live: float | None = None  # The age at which parts of a live run go.
 
     def __post_init__(self) -> None:
-        if self.older_than is None and self.keep_last is None and self.max_size is None:
-            raise UsageError("Say what to expire, with --older-than, --keep-last or --max-size.")
+        if not self.prunes_runs and self.expire_live is None:
+            raise UsageError(
+                "Say what to expire, with --older-than, --keep-last, --max-size or --expire-live."
+            )
+
+    @property
+    def prunes_runs(self) -> bool:
+        return (self.older_than, self.keep_last, self.max_size) != (None, None, None)
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,7 @@ def decide(runs: Sequence[RetentionFacts], policy: RetentionPolicy, now: float) 
     def condemn(run: RetentionFacts, reason: Reason) -> None:
         fates[run.key] = RetentionDecision(run, shields[run.key] is None, shields[run.key] or reason)
 
-    for run in by_age:
+    for run in by_age if policy.prunes_runs else ():
         newer[run.key.cluster] -= 1
         is_newest = newer[run.key.cluster] < (policy.keep_last or 0)
         is_kept_as_failed = run.has_failed and max(0.0, now - run.ended) < (policy.keep_failed_for or 0)

@@ -165,6 +165,7 @@ def _check_contents(
 
 def _lost(generation: Generation, faults: dict[tuple[str, int], str]) -> list[tuple[int, int]]:
     intact = RangeSet()
+    intact.add(0, generation.expired)
     for piece, segment in generation.extents:
         if (segment.key, piece.frame) not in faults:
             intact.add(piece.offset, piece.end)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from raykeeper.archive.catalog import is_pruned
 from raykeeper.archive.records import SiteSummary
@@ -78,6 +79,16 @@ class RecorderHousekeeping:
             self._checks.restart(now)
             self._checking.start(self._check)
 
+    @property
+    def may_hand_over(self) -> bool:
+        return self._publishing.idle and self._merging.idle
+
+    def hand_over(self, writer: ArchiveWriter) -> None:
+        old, self._writer, self._planned_for = self._writer, writer, None
+        if self._merging.idle:
+            self._merging.start(partial(old.merge, last=True, is_hurried=False))
+        self.publish_soon()
+
     def publish_soon(self) -> None:
         self.summary_is_stale, self._published_at = True, None
 
@@ -110,7 +121,7 @@ class RecorderHousekeeping:
         # News comes to all nodes together, as when a job starts. The beats that follow it must not.
         (self._beats.scatter if self.summary_is_stale else self._beats.restart)(now)
         self._published_at, self.summary_is_stale = now, False
-        self._publishing.start(lambda: self._writer.publish(summary))
+        self._publishing.start(partial(self._writer.publish, summary))
         return_free_memory()
 
     def _check(self) -> None:

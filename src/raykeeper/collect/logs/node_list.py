@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from raykeeper.archive.records import StreamRecord
 from raykeeper.raycompat.logs.labels import nodes_in, tells_of_a_node
+from raykeeper.raycompat.logs.layout import is_of_a_process
 
 
 class NodeList:
@@ -32,7 +33,7 @@ class NodeList:
                 if not node or node in self._located:
                     continue
                 self._located.add(node)
-            elif not tells_of_a_node(stream.name):
+            elif not tells_of_a_node(stream.name) or is_of_a_process(stream.name):
                 continue
             labels = {**self._logs.get(stream.name, {}), **stream.ids, **stream.labels}
             changed |= self._logs.get(stream.name) != labels

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,6 +13,7 @@ from raykeeper.archive.keys import RunKey
 from raykeeper.archive.records import (
     FILE_CHANNEL,
     GapRecord,
+    Handover,
     Seal,
     SiteSummary,
     StreamRecord,
@@ -19,6 +22,7 @@ from raykeeper.archive.records import (
 )
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.archive.writer import ArchiveWriter
+from raykeeper.collect.logs.handover import LONG_ABSENCE, HandoverPolicy, has_ended
 from raykeeper.collect.logs.housekeeping import RecorderHousekeeping
 from raykeeper.collect.logs.node_list import NodeList
 from raykeeper.collect.logs.resume import ResumeState, node_ids_in, read_resume_state
@@ -31,6 +35,7 @@ from raykeeper.collect.store_calls import JitteredTimer, StoreCall, StoreCalls
 _LONGEST_FIRST_WAIT = 4.0
 _STALLED, _LONG_STALLED = 2.0, 10.0  # Seconds in which the store has not taken a segment.
 _PATIENCE_ON_A_BUCKET = 600.0  # Of records that can wait. There, each segment is a request to pay for.
+_HANDOVER_CHECK, _HANDOVER_CHECK_A_FILE = 2.0, 5e-4  # Seconds between checks.
 _LONG_BEHIND = 60.0  # Seconds in which it has taken segments too slowly to catch up.
 
 
@@ -49,7 +54,9 @@ class DirectoryRecorder:
         *,
         interval: float,
         now: float,
+        handovers: HandoverPolicy = HandoverPolicy(),  # noqa: B008
     ) -> None:
+        tree.crowd = handovers.crowd
         self.planner = SegmentPlanner(tree, writer.id, now)
         self.notes = RecordBuffer(writer.id, store_calls.finished.set)
         self.node_list = NodeList()
@@ -89,10 +96,30 @@ class DirectoryRecorder:
         self._has_given_up = False  # It had none after the end either.
         self._summarised_at = 0.0
         self._unstored_size = 0  # Bytes of files in the segment in hand.
+        self._handovers = handovers
+        self._handovers_checked_at = now
+        self._left_some = self._is_unsettled = False
+        self._was_absent = False  # For so long that its writer may have been expired, as one that has gone.
+        self._active = 0  # Files that could not be forgotten at the last check.
+        self._is_successor = False  # And it has yet to describe what it has taken over.
+        self._before_append: Callable[[], None] | None = None
 
     @property
     def run(self) -> RunKey:
         return self._writer.run
+
+    def has_forgotten(self, path: str) -> bool:
+        """Whether neither this recorder nor one that resumes would miss a file. Safe from any thread."""
+        return path not in self.planner.tree.files and self._before_append is None
+
+    @property
+    def stored_writer(self) -> str | None:
+        """Its writer, once that has stored something."""
+        return self._writer.id if self._writer.flushes else None
+
+    @property
+    def site(self) -> str:
+        return self._writer.site
 
     @property
     def wrote_at(self) -> float:
@@ -134,6 +161,7 @@ class DirectoryRecorder:
             return
         if not self._begun:
             self._begin(now)
+        self._was_absent |= 0 < self.wrote_at < time.time() - LONG_ABSENCE
         self._tend(now)
         if self._flushes.is_due(now, self._interval):
             self._flushes.restart(now)
@@ -151,6 +179,8 @@ class DirectoryRecorder:
             self._overdue = self.notes.urgent = False
         if not self.ending:
             self.planner.look(now, closely=due or flushing)
+        if self._has_resumed and not self._sealed:
+            self._scan(now)
         if flushing:
             self._flush(now)
         if due and (
@@ -174,6 +204,7 @@ class DirectoryRecorder:
         try:
             self._note_losses()
         finally:
+            self.planner.scan.close()
             self.planner.tree.close()
             self._store_calls.forget(self._flushing)
             self._house.close()
@@ -213,6 +244,7 @@ class DirectoryRecorder:
             self._read, self.progress_at = self._writer.link.downloaded, now
         if self._flushing.tend(now):
             self.progress_at = now
+            self.planner.free_own_files()
             # A store that was stalled answers everyone at once.
             if self._resumed is None and now - self._flushed_at > self._interval + _STALLED:
                 self._flushes.scatter(now)
@@ -243,13 +275,64 @@ class DirectoryRecorder:
         self._was_sealed, self.gaps = resumed.sealed, len(resumed.gaps) + len(resumed.doubts)
         self.planner.resume(resumed, now)
         self.node_list.learn(self.planner.streams())
+        if resumed.handover:
+            self.gaps, self._active = resumed.handover.gaps, self.planner.known
+            self._begin_successor(self._writer.successor(resumed.last_writer), resumed.handover, now)
+
+    def _scan(self, now: float) -> None:
+        room = self._active + self._handovers.files - self.planner.known
+        self.planner.scan_some(room, now)
+        if self.planner.scan.is_unfinished and self._flushing.idle:
+            self._behind = True
+            if room > 0:
+                self.progress_at = now
+                self._store_calls.finished.set()
+
+    def _hand_over_if_due(self, now: float) -> None:
+        """All that was read is stored when this is called."""
+        planner, policy, age = self.planner, self._handovers, now - self._life.started
+        is_full = planner.scan.is_unfinished and planner.known >= self._active + policy.files
+        pause = _HANDOVER_CHECK + planner.known * _HANDOVER_CHECK_A_FILE
+        is_time = is_full or not (self.ending or 0 <= now - self._handovers_checked_at < pause)
+        is_free = self._house.may_hand_over and not (is_full and self._left_some)
+        if not self._writer.flushes or not (self._was_absent or (is_time and is_free)):
+            return
+        self._handovers_checked_at = now
+        retired, (before, quiet) = planner.retired_sizes(), planner.quiet_files(now)
+        # Forgetting files during a pass settles nothing, so a restart would store them again.
+        is_owed = self._was_absent or (self._is_unsettled and not planner.scan.is_unfinished)
+        if not (is_full or is_owed or policy.is_due([*retired, *(file.size for file in quiet)], age)):
+            return
+        quiet = [one for one in quiet if planner.tree.is_older(one.path, before)]
+        ended = [one for one in quiet if has_ended(planner.tree, one, now, is_remote=planner.scan.is_remote)]
+        sizes = [*retired, *(file.size for file in ended)]
+        if is_owed or policy.is_due(sizes, age) or (is_full and len(sizes) > policy.files // 2):
+            old, last = self._writer, self._summary_at(now)
+            last = replace(last, life=replace(last.life, has_successor=True))
+            self._before_append = lambda: old.publish(last)
+            handover = planner.forget(ended, self._life.handover or Handover())
+            planner.export_recorder.digest.hand_over()
+            self._begin_successor(old.successor(), replace(handover, gaps=self.gaps), now)
+            self._was_sealed = self._was_absent = False
+            self._is_unsettled = planner.scan.is_unfinished
+        self._active = planner.known
+
+    def _begin_successor(self, writer: ArchiveWriter, handover: Handover, now: float) -> None:
+        self._writer, self._is_successor = writer, True
+        self._life = replace(self._life, writer=writer.id, started=now, handover=handover)
+        self.notes.hand_over(writer.id)
+        self._house.hand_over(writer)
 
     def _flush(self, now: float) -> None:
-        builder = self._writer.new_segment()
+        self._hand_over_if_due(now)
+        builder, taken_over = self._writer.new_segment(), self._writer.new_segment()
+        if self._is_successor:
+            self.planner.introduce(self._writer.id, taken_over, now)
         self.notes.fill(builder, now)
-        behind = self.planner.has_news(now, last=self.ending) and self.planner.fill(
+        self._left_some = self.planner.has_news(now, last=self.ending) and self.planner.fill(
             builder, now, last=self.ending
         )
+        behind = self._left_some or self.planner.scan.is_unfinished
         self.notes.fill_patient(builder, now, 0 if self.ending or self._is_pressed else self._patience)
         was_behind, self._behind, self._flushed_at = self._behind, behind, now
         if not behind:
@@ -257,12 +340,13 @@ class DirectoryRecorder:
         self.node_list.learn(builder.streams)
         self.gaps += len(builder.gaps) - self.planner.disproved
         self.planner.disproved = 0
-        self._unstored = builder.streams
+        self._unstored = list(builder.streams)
         self._sealed = self.ending and not behind
         first = self._writer.flushes == 0
-        if first and self._sealed and not builder and self._was_sealed:
-            self._tidied = True  # An earlier life has said it all.
+        if first and self._was_sealed and self.ending and not builder:
+            self._tidied = self._sealed  # An earlier life has said it all, as far as we have looked.
             return
+        builder.streams[:0], self._is_successor = taken_over.streams, False
         life = replace(self._life, facts=dict(self.facts), nodes=self.node_list.nodes)
         if self._sealed:
             life = replace(life, seal=self._ending)
@@ -279,7 +363,13 @@ class DirectoryRecorder:
             self._unstored_size = builder.size_of(
                 {s.id for s in builder.streams if s.channel == FILE_CHANNEL}
             )
-            self._flushing.start(lambda: self._writer.append(parts))
+            self._flushing.start(partial(self._append, parts))
+
+    def _append(self, parts: Sequence[bytes]) -> None:
+        if self._before_append:
+            self._before_append()
+        self._writer.append(parts)
+        self._before_append = None
 
     def _keep_house(self, now: float) -> None:
         house = self._house

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from raykeeper.archive.catalog import is_pruned
 from raykeeper.archive.generations import Generation
-from raykeeper.archive.keys import RunKey
-from raykeeper.archive.reader import ArchiveReader
-from raykeeper.archive.records import FILE_CHANNEL, STOPPED, GapRecord, StreamRecord, fingerprint
+from raykeeper.archive.keys import RunKey, is_successor
+from raykeeper.archive.reader import ArchiveReader, WriterChoice, since_last_handover
+from raykeeper.archive.records import FILE_CHANNEL, STOPPED, GapRecord, Handover, StreamRecord, fingerprint
 from raykeeper.archive.stores.location import ensure_archive
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.collect.logs.tree import LogTree
@@ -35,6 +35,8 @@ class ResumeState:
     doubts: dict[str, int] = field(default_factory=dict)  # The rank of each gap that has one, by log.
     lost: tuple[GapRecord, ...] = ()  # What they knew to be missing, and could not store.
     export_offsets: dict[str, int] = field(default_factory=dict)
+    handover: Handover | None = None  # The latest, with the gaps since then added.
+    last_writer: str = ""
     sealed: bool = False
     ended: bool = False  # Sealed because nothing was writing any more.
 
@@ -45,7 +47,10 @@ def read_resume_state(
     ensure_archive(store)
     if is_pruned(store, run):
         return ResumeState(pruned=True)
-    reader = read_directory(store, run, site, nodes)
+    reader = read_directory(store, run, site, nodes, since_last_handover)
+    handover = next((life.handover for life in reader.lives.values() if life.handover), None)
+    if any(map(is_successor, reader.writers)) and (handover is None or reader.damage):
+        handover = replace(handover or Handover(), settled=0)
     last = max(reader.lives.values(), key=lambda life: life.time, default=None)
     seal = last.seal if last else None
     return ResumeState(
@@ -58,23 +63,27 @@ def read_resume_state(
         doubts={gap.path: gap.rank for gap in reader.gaps if gap.rank},
         lost=tuple(reader.lacks(noted)),
         export_offsets=stored_export_offsets(reader),
+        handover=handover and replace(handover, gaps=handover.gaps + len(reader.gaps)),
+        last_writer=max(reader.writers, default=""),
         sealed=seal is not None,
         ended=seal is not None and seal.reason != STOPPED,
     )
 
 
-def read_directory(store: Store, run: RunKey, site: str, nodes: Collection[str]) -> ArchiveReader:
+def read_directory(
+    store: Store, run: RunKey, site: str, nodes: Collection[str], choose: WriterChoice | None = None
+) -> ArchiveReader:
     """A site, with those that hosts of other names made of the same directory."""
     same = [
         other
         for other in (relatives(site, store.folders(run.segments)) if nodes else ())
         if any(
             node.get("id") in nodes
-            for life in ArchiveReader(store, run, [other]).lives.values()
+            for life in ArchiveReader(store, run, [other], choose=since_last_handover).lives.values()
             for node in life.nodes
         )
     ]
-    return ArchiveReader(store, run, [site, *same])
+    return ArchiveReader(store, run, [site, *same], choose=choose)
 
 
 def resume_point(generation: Generation) -> StreamRecord:

@@ -9,15 +9,22 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from raykeeper.archive.records import GapRecord, StreamRecord, escape_path, unescape_path
+from raykeeper.archive.records import GapRecord, Handover, StreamRecord, escape_path, unescape_path
 from raykeeper.archive.segment import SegmentBuilder
+from raykeeper.collect.logs.crowd_scan import CrowdScan
 from raykeeper.collect.logs.follower import FileFollower, stream_gap
 from raykeeper.collect.logs.missed_files import MissedFileCounter, chain_starts, is_start_in_doubt
 from raykeeper.collect.logs.resume import ResumeState, find_stream
 from raykeeper.collect.logs.tree import LogTree, TrackedFile, TreeChanges
 from raykeeper.collect.state.export_events import ExportFileRecorder
 from raykeeper.host.files import has_writer
-from raykeeper.raycompat.logs.layout import is_finished, logical_name
+from raykeeper.raycompat.logs.layout import (
+    COMMAND_OUT,
+    ROTATED_COMMAND_LOGS,
+    is_finished,
+    is_of_a_process,
+    logical_name,
+)
 from raykeeper.raycompat.logs.stderr_logging import NO_LOG_FILES, UNLOGGED, has_run_a_raylet, lacks_raylet_log
 
 # A deleted file is held while its writer has it open. Where that cannot be told, small ones are held to
@@ -42,10 +49,13 @@ class SegmentPlanner:
     def __init__(self, tree: LogTree, writer: str, now: float) -> None:
         self.tree = tree
         self.export_recorder = ExportFileRecorder(tree, writer)
+        self.scan = CrowdScan(tree, self.export_recorder.is_ours)
         self.changed_at = now
         self.denied: dict[str, str] = {}  # What we may not read, and why.
         # Told of every file once its past is known, and then of each that changes, before it is read.
         self.tap: Callable[[Iterable[FileFollower], float], None] | None = None
+        # Asked before a file is forgotten. It lets go of the file, or says that it cannot yet.
+        self.untap: Callable[[TrackedFile], bool] = lambda file: True
         self.found_ids = False  # Some that a summary may lack. Whoever acts on it clears it.
         self._is_tapped = False
         self.is_unlogged = False  # Ray logs to its standard streams. Whoever tells the user clears it.
@@ -70,6 +80,11 @@ class SegmentPlanner:
     @property
     def backlog(self) -> int:
         return sum(self._backlog_of(follower) for follower in self._waiting)
+
+    @property
+    def known(self) -> int:
+        """How many files it has in memory."""
+        return len(self._followers) + len(self._retired)
 
     def streams(self) -> Iterator[StreamRecord]:
         yield from self._retired
@@ -113,17 +128,79 @@ class SegmentPlanner:
             self._declare("removed", "It was written to after it had been deleted.", path)
         pace = len(self._followers) * _SWEEP_POLLED if blind else 2 + len(self._followers) * _SWEEP_WATCHED
         if everywhere or hints.overflowed or (closely and not 0 <= now - self._swept_at < pace):
+            if hints.overflowed or (everywhere and self.scan.is_blind) or not self.tree.is_crowded:
+                self.scan.ask()
+            hinted = self._unstored(hints.renamed) | hints.written
             hints.written.clear()
             hints.renamed.clear()
             hints.overflowed, self._swept_at = False, now
-            self._observe(self.tree.look_at_all, now, blind=blind)
+
+            def look_everywhere() -> TreeChanges:
+                changes = self.tree.look_at_all()
+                if self.tree.is_crowded:
+                    changes.extend(self.tree.look_at(hinted))
+                return changes
+
+            self._observe(look_everywhere, now, blind=blind)
         elif closely or hints.renamed or self._missed:
-            paths, hints.renamed = hints.renamed, set()
+            paths, hints.renamed = self._unstored(hints.renamed), set()
             if closely:
                 self._recent = {f for f in self._recent if now - f.changed_at < _RECENT} if blind else set()
                 paths |= hints.written | {follower.file.path for follower in self._recent}
                 hints.written.clear()
             self._observe(lambda: self.tree.look_at(paths), now, blind=blind)
+
+    def scan_some(self, room: int, now: float) -> None:
+        """Take up at most so many more files of a crowded directory."""
+        if paths := self.scan.next_paths(room, now):
+            self._observe(lambda: self.tree.look_at(paths), now, blind=False)
+
+    def quiet_files(self, now: float) -> tuple[int, list[TrackedFile]]:
+        """A time behind which no scan will look, and the processes' stored logs that are quiet since."""
+        before = self.scan.may_forget_before(now if self.tree.is_crowded else self._swept_at)
+        return before, [
+            file
+            for file, follower in self._followers.items()
+            if file.modified_ns < before and is_of_a_process(file.path)
+            if not file.gone and follower not in self._waiting
+        ]
+
+    def retired_sizes(self) -> list[int]:
+        return [stream.size for stream in self._retired]
+
+    def forget(self, files: Iterable[TrackedFile], earlier: Handover) -> Handover:
+        """Forget these and all that have gone. All of them must be stored."""
+        streams, self._retired = self._retired, []
+        for file in filter(self.untap, files):
+            streams += [follower.stream] if (follower := self._followers[file]).announced else []
+            if self.export_recorder.is_ours(file.path) and not self.export_recorder.backlog(file):
+                self.tree.remove(file)
+            self._drop(file)
+        self._presumed_whole.clear()
+        self._followers = dict(self._followers)
+        self.tree.is_crowded = True
+        names = {stream.name for stream in streams} - {one.stream.name for one in self._followers.values()}
+        unread = (one.file.modified_ns for one in self._waiting if is_of_a_process(one.file.path))
+        writes = (earlier.first_write, *(stream.modified for stream in streams))
+        return Handover(
+            settled=min([self.scan.settled, *unread]),
+            files=earlier.files + len(names),
+            size=earlier.size + sum(stream.size for stream in streams),
+            first_write=min(filter(None, writes), default=0.0),
+        )
+
+    def introduce(self, writer: str, builder: SegmentBuilder, now: float) -> None:
+        """Describe every known file in a successor's first segment, ahead of any news of it."""
+
+        def handed(stream: StreamRecord) -> StreamRecord:
+            return replace(stream, writer=writer, handed=stream.size)
+
+        self._writer, self._records = writer, list(map(handed, self._records))
+        self._retired = list(map(handed, self._retired))
+        for follower in self._followers.values():
+            follower.writer, follower.stream = writer, handed(follower.stream)
+        builder.streams += self.streams()
+        self.export_recorder.introduce(writer, builder, now)
 
     def open_tap(self, now: float) -> None:
         if self.tap and not self._is_tapped:
@@ -133,7 +210,11 @@ class SegmentPlanner:
     def resume(self, resumed: ResumeState, now: float) -> None:
         """Tie the open files to the streams that they continue, and account for the streams left over."""
         self.look(now, everywhere=True)
-        self.export_recorder.done_before = resumed.export_offsets
+        if resumed.handover:
+            self.scan.settled, self.tree.is_crowded = resumed.handover.settled, True
+        if self.tree.is_crowded:
+            self._seek([stream for streams in resumed.streams.values() for stream in streams], now)
+        self.export_recorder.done_before = dict(resumed.export_offsets)
         self._declared |= resumed.gaps
         self._doubts |= {unescape_path(name): rank for name, rank in resumed.doubts.items()}
         self._gaps = [gap for gap in self._gaps if (gap.reason, gap.path) not in resumed.gaps]
@@ -141,6 +222,9 @@ class SegmentPlanner:
         noted = {gap.stream for gap in resumed.lost}
         unclaimed = {name: list(streams) for name, streams in resumed.streams.items()}
         continued = self._continue(unclaimed, now)
+        for file, follower in list(self._followers.items()) if resumed.handover else ():
+            if not (follower.announced or file.gone) and self.scan.is_stored(file.path) and self.untap(file):
+                self._drop(file)
         self.open_tap(now)
         oldest: dict[str, TrackedFile] = {}
         for file in sorted(self._followers, key=lambda file: file.born):
@@ -185,6 +269,14 @@ class SegmentPlanner:
         self._records, self._gaps = [], []
         return behind or (last and bool(self._waiting))  # Finding a moved file can turn up others.
 
+    def free_own_files(self) -> None:
+        """Give the disk back what only raykeeper has put on it. All that was read must be stored."""
+        self.export_recorder.free_recorded()
+        for path in ROTATED_COMMAND_LOGS if COMMAND_OUT in self.tree.files else ():
+            file = self.tree.files.get(path)
+            if file and (follower := self._followers[file]).announced and follower not in self._waiting:
+                self.tree.remove(file)
+
     def shed_deleted_files(self, now: float) -> None:
         """Deleted files that we hold open still fill the user's disk. Bound that while the store is down."""
         held = sorted((f for f in self.tree.adrift if f.descriptor is not None), key=lambda f: f.modified_ns)
@@ -195,6 +287,33 @@ class SegmentPlanner:
             excess -= file.size
             self._retire(self._followers[file], now)
 
+    def _unstored(self, paths: set[str]) -> set[str]:
+        """Ray moves a dead worker's output to old/, perhaps long after it was forgotten here."""
+        files = self.tree.files
+        return {
+            path
+            for path in paths
+            if not path.startswith("old/")
+            or path in files
+            or path.removeprefix("old/") in files
+            or not self.scan.is_stored(path)
+        }
+
+    def _seek(self, streams: Collection[StreamRecord], now: float) -> None:
+        """Open the files of these streams, which a crowded tree has passed over."""
+        paths = [unescape_path(stream.path) for stream in streams if not stream.gone]
+        self._observe(lambda: self.tree.look_at([*paths, *(f"old/{one}" for one in paths)]), now, blind=False)
+        found = {file.inode for file in self._followers}
+        if moved := {unescape_path(one.name) for one in streams if not one.gone and one.inode not in found}:
+            self._observe(lambda: self.tree.look_at((), search=True, logs=moved), now, blind=False)
+
+    def _drop(self, file: TrackedFile) -> None:
+        follower = self._followers.pop(file)
+        self._waiting.discard(follower)
+        self._recent.discard(follower)
+        self.export_recorder.forget(file)
+        self.tree.forget(file)
+
     def _observe(self, look: Callable[[], TreeChanges], now: float, *, blind: bool) -> None:
         """Take in what a look finds, and declare the files that came and went unseen."""
         hints, counter = self.tree.hints, self._missed
@@ -202,8 +321,8 @@ class SegmentPlanner:
         hints.arrivals.clear()
         changes = look()
         counter.add_opened(changes)
-        if counter.surplus():
-            counter.add_opened(found := self.tree.look_at((), search=True))
+        if logs := counter.surplus():
+            counter.add_opened(found := self.tree.look_at((), search=True, logs=logs))
             changes.extend(found)
         lost = counter.settle(self.tree.take_arrivals(changes.opened))
         starts = chain_starts(changes.opened, (f for f in self._followers if not f.gone)) if blind else {}

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import errno
 import heapq
+import math
 import os
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,13 +19,14 @@ from raykeeper.archive.stores.permissions import explain_denial
 from raykeeper.collect.logs.inotify import ChangeHints, FileArrival, InotifyWatcher
 from raykeeper.host.files import (
     NotRegularError,
+    birth_ns,
     has_writer,
     in_folder,
     inode_identity,
     open_folder,
     open_regular,
 )
-from raykeeper.raycompat.logs.layout import is_finished
+from raykeeper.raycompat.logs.layout import is_finished, is_of_a_process
 
 MAX_DEPTH = 16
 MAX_FOLDERS = 500
@@ -76,10 +78,15 @@ class LogTree:
     """The files of one log directory.
 
     An open file can still be read after Ray rotates it away, so every file is opened at first sight.
+    But once it `is_crowded`, listings pass over the logs of processes: they have to be asked for by name.
     """
 
     def __init__(self, root: Path, watcher: InotifyWatcher, descriptors: DescriptorBudget) -> None:
         self.root = root
+        self.crowd = math.inf  # So many names make it crowded.
+        self.is_crowded = False
+        self.unscanned: set[str] = set()  # Folders.
+        self._wanted: tuple[str, ...] = ()  # The starts of names that a listing takes all the same.
         self.hints = ChangeHints()
         self.files: dict[str, TrackedFile] = {}
         self.adrift: set[TrackedFile] = set()
@@ -97,15 +104,19 @@ class LogTree:
             self._add_folder("", open_folder(root.name, session))
         self.inode = inode_identity(self._folders[""])
 
-    def look_at(self, paths: Iterable[str], *, search: bool = False) -> TreeChanges:
-        """Look at some paths. If a file has left one, or with `search`, look at every new name too."""
+    def look_at(self, paths: Iterable[str], *, search: bool = False, logs: Iterable[str] = ()) -> TreeChanges:
+        """Look at some paths. If a file has left one, or with `search`, look at every new name too.
+
+        In a crowded tree, the search takes the files of those `logs`.
+        """
         self._changes = TreeChanges()
+        self._wanted = tuple(f"{folder}{log.rpartition('.')[0]}" for log in logs for folder in ("", "old/"))
         for path in paths:
             self._look(path)
         for _ in range(_MOST_LISTINGS):
             if not search and not self._sought:
                 break
-            search = self._search()
+            search = self._search() and not self.is_crowded
         self._sought.clear()
         for file in self.adrift:
             if file.descriptor is not None:
@@ -113,7 +124,53 @@ class LogTree:
         return self._changes
 
     def look_at_all(self) -> TreeChanges:
-        return self.look_at({*self.files, *self._folders} - {""}, search=True)
+        return self.look_at({*self.files, *self._folders} - {""}, search=not self.is_crowded)
+
+    def unknown_paths(self, *, everywhere: bool) -> Generator[str, None, None]:
+        """Each name that is not followed, at least in the `unscanned` folders. The tree may be in use."""
+        self.unscanned |= self._folders.keys() if everywhere else set()
+        while self.unscanned:
+            self.unscanned.remove(folder := min(self.unscanned))  # old/ comes after the top, which fills it.
+            prefix = f"{folder}/" if folder else ""
+            if folder in self._folders:
+                own = open_folder(".", self._folders[folder])  # Other listings must not move it.
+                try:
+                    with os.scandir(own) as entries:
+                        paths = (prefix + entry.name for entry in entries)
+                        yield from (
+                            one for one in paths if one not in self.files and one not in self._folders
+                        )
+                finally:
+                    os.close(own)
+            if not folder and "old" not in self._folders:
+                yield "old"  # Ray may have made it meanwhile, for files that the listing has thus missed.
+
+    def is_older(self, path: str, moment_ns: int) -> bool:
+        """Whether a file was here, as it is now, before then. A copy may have kept an older time."""
+        with contextlib.suppress(OSError):
+            if (status := self._status(path)) is None or status.st_mtime_ns >= moment_ns:
+                return False
+            if status.st_ctime_ns < moment_ns:
+                return True
+            descriptor = self._open_file(*os.path.split(path))  # It may only have been renamed.
+            try:
+                return (birth_ns(descriptor) or moment_ns) < moment_ns
+            finally:
+                os.close(descriptor)
+        return False
+
+    def forget(self, file: TrackedFile) -> None:
+        """Stop following a file that is still there. If it is looked at again, it is a new one."""
+        del self.files[file.path]
+        self.hints.written_late.discard(file.path)
+        self.release(file)
+
+    def remove(self, file: TrackedFile) -> None:
+        """Delete a file of our own making, if it is still where it was."""
+        folder, _, name = file.path.rpartition("/")
+        with contextlib.suppress(OSError):
+            if (status := self._status(file.path)) and status.st_ino == file.number:
+                os.unlink(name, dir_fd=self._folders[folder])
 
     def free_space(self) -> int:
         status = os.fstatvfs(self._folders[""])
@@ -253,11 +310,22 @@ class LogTree:
     def _list(self, folder: str) -> dict[str, int]:
         """The paths in a folder with their inode numbers, which takes no call for each."""
         prefix = f"{folder}/" if folder else ""
+        sought, listed = {file.number for file in self._sought}, dict[str, int]()
         try:
             with os.scandir(self._folders[folder]) as entries:
-                return {prefix + entry.name: entry.inode() for entry in entries}
+                for entry in entries:
+                    path = prefix + entry.name
+                    is_passed_over = self.is_crowded and is_of_a_process(path) and path not in self.files
+                    if not is_passed_over or entry.inode() in sought or path.startswith(self._wanted):
+                        listed[path] = entry.inode()
+                    if not self.is_crowded and len(listed) > self.crowd:
+                        break
+                else:
+                    return listed
         except OSError:
             return {}
+        self.is_crowded = True
+        return self._list(folder)
 
     def _note(self, file: TrackedFile, status: os.stat_result | None) -> None:
         if status and (status.st_size != file.size or status.st_mtime_ns != file.modified_ns):
@@ -317,6 +385,7 @@ class LogTree:
 
     def _add_folder(self, path: str, descriptor: int) -> None:
         self._folders[path] = descriptor
+        self.unscanned.add(path)
         self._descriptors.spare -= 1
         self._watcher.watch(descriptor, path, self.hints)
 

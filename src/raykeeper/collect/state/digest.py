@@ -16,7 +16,7 @@ from raykeeper.raycompat.logs.layout import is_dashboard_module_log
 from raykeeper.raycompat.state.events import lease_in, rows_in, submitter_pid
 from raykeeper.raycompat.state.jobs import brief_job
 from raykeeper.raycompat.state.rows_from_logs import drivers_in, rows_from_log, users_jobs
-from raykeeper.raycompat.state.schemas import Row, fold, id_of, well_typed
+from raykeeper.raycompat.state.schemas import Row, fold, has_ended, id_of, well_typed
 from raykeeper.records.gpus import FAULTS_TABLE, GpuEvent
 from raykeeper.records.witness import EXITS, ProcessExit
 
@@ -100,6 +100,14 @@ class StateDigest:
     def see_raylet_lines(self, log: str, lines: bytes, utc_offset: Callable[[], int | None]) -> None:
         with self._lock:
             self.changed |= self._departures.read(log, lines, utc_offset)
+
+    def hand_over(self) -> None:
+        """Forget what is over. The last summary, which stays, has it."""
+        with self._lock:
+            self._jobs = {key: row for key, row in self._jobs.items() if not has_ended("jobs", row)}
+            self._departures.forget()
+            for table in (self._exits, self._gpu_faults, self._dead_nodes):
+                table.clear()
 
     def add_to(self, summary: SiteSummary, streams: Sequence[StreamRecord]) -> SiteSummary:
         with self._lock:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import mmap
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -31,6 +31,7 @@ from raykeeper.records.state import STATE_CHANNEL, StateRecord
 from raykeeper.redact.masker import RecordMasker
 
 _BLOCK = 512 << 10
+_WORTH_FREEING = 256 << 10
 _MOST_OPEN_STREAMS = 32  # Each holds 64 KiB for its fingerprint.
 UNREADABLE = GapRecord(
     "unparsed", "Some lines of Ray's export files could not be understood, and were left out."
@@ -61,6 +62,7 @@ def records_name(kind: str, first_lines: bytes) -> str:
 class _Cursor:
     offset: int = 0
     name: str = ""
+    freed: int = 0
 
 
 class ExportFileRecorder:
@@ -74,11 +76,12 @@ class ExportFileRecorder:
         self.masker = RecordMasker()
         self.has_exports = False
         self.tasks = 0  # Accounts of tasks so far.
-        self.done_before: Mapping[str, int] = {}
+        self.done_before: dict[str, int] = {}  # Of the files that have not been met yet.
         self._tree = tree
         self._writer = writer
         self._reader = ExportFileParser(self.masker)
         self._cursors: dict[TrackedFile, _Cursor] = {}
+        self._grown: set[TrackedFile] = set()
         self._streams: dict[str, MemoryStream] = {}
         self._declared: set[GapRecord] = set()
         self._is_head = False
@@ -87,6 +90,27 @@ class ExportFileRecorder:
     @property
     def exports_are_ours(self) -> bool:
         return OWN_EXPORTS_MARKER in self._tree.files
+
+    def is_ours(self, path: str) -> bool:
+        """Whether it is an export file that exists only for us to read."""
+        return exported_kind(path) is not None and self.exports_are_ours and self._is_marked_by_this_user()
+
+    def introduce(self, writer: str, builder: SegmentBuilder, now: float) -> None:
+        """Say in a successor's first segment how far each file has been read."""
+        self._writer, self._streams = writer, {}
+        offsets = {**self.done_before, **{one.name: one.offset for one in self._cursors.values() if one.name}}
+        for name, offset in offsets.items():
+            MemoryStream(writer, STATE_CHANNEL, name).write(builder, b"", now, read=str(offset))
+
+    def free_recorded(self) -> None:
+        """Give the disk back what has been read of our export files. Its records must be stored."""
+        for file in self._grown if not self._reader.unreadable else ():
+            if (cursor := self._cursors.get(file)) and cursor.offset - cursor.freed >= _WORTH_FREEING:
+                with contextlib.suppress(OSError, ValueError):
+                    if self.is_ours(file.path):
+                        _free(self._tree.root / file.path, file.inode, cursor.offset)
+                cursor.freed = cursor.offset
+        self._grown.clear()
 
     def is_closed_on_purpose(self, path: str) -> bool:
         """Another user's collector is kept out of our export files, and polls as it would beside bare Ray."""
@@ -132,11 +156,12 @@ class ExportFileRecorder:
                 break
             if kind and not cursor.name:
                 cursor.name = records_name(kind, lines)
-                cursor.offset, self.has_exports = self.done_before.get(cursor.name, 0), True
+                cursor.offset, self.has_exports = self.done_before.pop(cursor.name, 0), True
                 if cursor.offset:
                     continue
             cursor.offset += len(lines)
             if kind:
+                self._grown.add(file)
                 unreadable = self._reader.unreadable
                 self._record_lines(kind, lines, cursor, builder, now)
                 gap = UNREADABLE if self.withholds(file) else UNREADABLE_BUT_STORED
@@ -211,6 +236,19 @@ class ExportFileRecorder:
         self._streams[cursor.name] = stream
         if len(self._streams) > _MOST_OPEN_STREAMS:
             del self._streams[next(iter(self._streams))]
+
+
+def _free(path: os.PathLike[str], inode: str, end: int) -> None:
+    """Punch a hole, since Ray still appends to the file. The first line stays: it names the file."""
+    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        first_line = whole_lines(descriptor, 0).find(b"\n") + 1
+        start, end = -(-first_line // mmap.PAGESIZE) * mmap.PAGESIZE, end // mmap.PAGESIZE * mmap.PAGESIZE
+        if inode_identity(descriptor) == inode and 0 < start < end:
+            with mmap.mmap(descriptor, end - start, offset=start) as pages:
+                pages.madvise(mmap.MADV_REMOVE)
+    finally:
+        os.close(descriptor)
 
 
 def _empty(path: os.PathLike[str], inode: str, size: int) -> bool:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from raykeeper.collect.logs.follower import FileFollower
 from raykeeper.collect.logs.recorder import DirectoryRecorder
+from raykeeper.collect.logs.tree import TrackedFile
 from raykeeper.collect.stdout.cursors import FeedCursor, FeedSession
 from raykeeper.collect.stdout.nonblocking_writer import NonblockingWriter
 from raykeeper.host.escapes import TerminalFilter
@@ -54,6 +55,14 @@ class LogFeed:
     def follow(self, recorder: DirectoryRecorder, host: str) -> None:
         source = self._sources[recorder] = FeedSession(recorder.planner.tree, recorder.run, host)
         recorder.planner.tap = lambda followers, now: self._notice(source, followers, now)
+        recorder.planner.untap = lambda file: self._let_go(source, file)
+
+    def _let_go(self, source: FeedSession, file: TrackedFile) -> bool:
+        cursor = source.cursors.get(file)
+        if cursor and cursor in self._waiting.get((source, cursor.name), ()):
+            return False
+        source.cursors.pop(file, None)
+        return True
 
     def leave(self, recorder: DirectoryRecorder) -> None:
         """Its files are about to be closed. What is left of them is read by name."""

@@ -19,10 +19,12 @@ from raykeeper.collect.usage.gpu_watch import GpuWatch
 from raykeeper.collect.usage.meter import NodeMeter
 from raykeeper.collect.usage.shortage import DISK, MEMORY, Shortage, ShortageWatch
 from raykeeper.host import usage
+from raykeeper.host.files import walk_files
 from raykeeper.raycompat.node_metrics import OBJECT_STORE
 from raykeeper.records.gpus import GpuEvent
 from raykeeper.records.witness import CHANNEL, SAMPLES, GpuSample, HostSample
 from raykeeper.threads import in_background
+from raykeeper.wording import memory_text
 
 _TICK = 1.0
 _PACES = ((20.0, 2.0), (120.0, 5.0), (600.0, 10.0))  # Until this age, so many seconds between samples.
@@ -32,6 +34,7 @@ _SHARE_OF_A_CORE = 0.005
 # A change of memory gets a sample out of turn, from an allowance that bounds the size of a day.
 _CHANGE, _LEAST_CHANGE = 0.08, 48 << 20
 _ALLOWANCE, _SECONDS_AN_EXTRA = 120.0, 180.0
+_WORTH_TRIMMING = 0.1
 _SPILLING = "the spilling of objects"
 
 
@@ -118,7 +121,15 @@ class UsageSampler:
             if now != self._sampled_at:
                 self._sample(now, parts)
             self._notes.flush_soon()
-            self._on_shortage(watch.warning(found))
+            warning = watch.warning(found)
+            if watch is self._disk:
+                warning = warning._replace(text=warning.text + self._on_logs(used))
+            self._on_shortage(warning)
+
+    def _on_logs(self, used: int) -> str:
+        size = sum(status.st_blocks * 512 for _, status in walk_files(self._log_dir))
+        advice = "With --trim-local, `start` and `collect` remove those of dead workers."
+        return f" Ray's logs take {memory_text(size)}. {advice}" if size >= _WORTH_TRIMMING * used else ""
 
     def _sample(self, now: float, parts: Mapping[int, str] | None) -> HostSample | None:
         self._sampled_at, began = now, time.thread_time()

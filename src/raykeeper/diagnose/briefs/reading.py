@@ -14,7 +14,7 @@ from raykeeper.diagnose.briefs import cache
 from raykeeper.diagnose.briefs.model import Causes, RunBrief, brief_run, needs_causes
 from raykeeper.errors import PrunedError, StoreError
 from raykeeper.history.jobs import SettledJob
-from raykeeper.history.overview import hosts_of
+from raykeeper.history.overview import hosts_of, last_seen_of
 from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Selection
 
@@ -31,7 +31,7 @@ def briefs_of(
 
     def read(view: RunView) -> RunBrief | None:
         with contextlib.suppress(PrunedError):
-            if max(place.last_seen for place in view.places) >= (since or -math.inf):
+            if last_seen_of(view.places) >= (since or -math.inf):
                 return brief_of(view, may_examine)
         return None
 

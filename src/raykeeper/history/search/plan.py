@@ -46,7 +46,7 @@ def plan_file(log: LogFile, generation: Generation, path: str, query: Query) -> 
     if window[0] >= window[1] and (query.since, query.until) != (None, None):
         return None
     target = SearchTarget(log, generation, path, window)
-    at = 0 if query.numbered else max(0, window[0] - _MARGIN)
+    at = max(generation.expired, 0 if query.numbered else window[0] - _MARGIN)
     end = min(generation.size, window[1] + _MARGIN)
     for extent in generation.extents:
         piece = extent.piece
@@ -87,12 +87,12 @@ def _narrowed(segment: Segment, number: int) -> Segment:
 
 def window_of(log: LogFile, generation: Generation, since: float | None, until: float | None) -> Span:
     """A generation's bytes that are not known to be older than `since` or newer than `until`."""
-    start, end = 0, generation.size
+    start, end = generation.expired, generation.size
     if since is None and until is None:
         return start, end
     marks = [mark for extent in generation.extents for mark in extent.piece.marks]
     if since is not None:
-        start = min(end, max((offset for offset, ms in marks if ms + 1 <= since * 1000), default=0))
+        start = min(end, max([start, *(offset for offset, ms in marks if ms + 1 <= since * 1000)]))
     if until is not None and (later := [(offset, ms) for offset, ms in marks if ms > until * 1000]):
         # What was first seen after `until` may have been written before it, in however many pieces.
         first = min(later)[1]

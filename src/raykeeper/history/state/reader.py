@@ -31,6 +31,7 @@ from raykeeper.records.state import DOCUMENTS, STATE_CHANNEL, StateRecord
 
 TASKS = msgspec.json.Decoder(TaskRecord)
 
+_TELLING_LABELS = {"workers": ("worker",), "actors": ("actor",), "jobs": ("job", "submission")}
 _FIRST_LINES = 4096
 
 
@@ -145,7 +146,8 @@ class StateReader:
         known = {id_of(kind, row) for row in recorded}
         rows = []
         logs = [log for directory in self.directories for log in directory.logs]
-        for log in logs:
+        telling = _TELLING_LABELS.get(kind, ())
+        for log in (log for log in logs if not log.labels.keys().isdisjoint(telling)):
             for row in (row for about, row in rows_from_log(log.name, log.labels, log.node) if about == kind):
                 if kind == "actors" and row["actor_id"] not in known:
                     row["class_name"] = self._actor_class(log)
@@ -182,7 +184,7 @@ class StateReader:
             event
             for directory in self.directories
             for log in directory.logs
-            if is_event_log(log.name)
+            if "events/" in log.name and is_event_log(log.name) and log.size
             for event in self._new_events(log, log.node or directory.name)
         ]
         if news:

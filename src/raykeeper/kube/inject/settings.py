@@ -29,6 +29,8 @@ class InjectSettings:
     allow_stacks: bool = False
     gang_scheduled: bool = False
     fs_group: int | Literal["auto"] | None = "auto"
+    upkeep: tuple[str, ...] = ()  # As options of `collect`.
+    trims: bool = False
 
     def __post_init__(self) -> None:
         if self.cluster is not None:

@@ -56,7 +56,7 @@ def sidecar(
         "imagePullPolicy": None if settings.image else ray.get("imagePullPolicy"),
         "restartPolicy": "Always",  # Among initContainers: it starts before Ray, and is stopped after it.
         "command": ["sh", "-c", _KEEP_RUNNING, "sh"],
-        "args": ["raykeeper", "collect", *options],
+        "args": ["raykeeper", "collect", *options, *settings.upkeep],
         "env": _environment(ray, settings, cluster, mounts, token),
         "envFrom": [*token.env_from, *secret],
         "volumeMounts": mounts,

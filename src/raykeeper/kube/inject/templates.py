@@ -150,8 +150,10 @@ def _pod(target: InjectTarget, group: Object, *, is_head: bool) -> Object:
             "before the account's role, and mix with those of --secret. To avoid that, "
             "give Ray's container RAY_AUTH_TOKEN itself."
         )
-    read = [*filter(None, (mount_over(ray, temp_dir) for temp_dir in temp_dirs)), *token.mounts]
-    mounts = [borrowed(mount) | {"readOnly": BareScalar("true")} for mount in read]
+    logs = [*filter(None, (mount_over(ray, temp_dir) for temp_dir in temp_dirs))]
+    mounts = [borrowed(mount) | {"readOnly": BareScalar("true")} for mount in (*logs, *token.mounts)]
+    if settings.trims:
+        mounts += map(borrowed, logs)  # These replace the ones that are read-only.
     if settings.archive_claim:
         pod = with_claim(pod, settings, target.note)
         volume = claims_volume(pod, settings.archive_claim)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -40,13 +41,16 @@ def find_token(environ: Mapping[str, str]) -> str | None:
         return None
 
 
-def create_token_if_missing(environ: Mapping[str, str], version: tuple[int, ...] | None, token: str) -> None:
-    """Leave a token where `ray.init()` of that version would have left one."""
-    if auth_mode(environ, version) == "token" and not find_token(environ):
-        with contextlib.suppress(OSError):
-            token_file(environ).parent.mkdir(exist_ok=True)
-            with open(os.open(token_file(environ), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-                file.write(token)
+def users_token_file(environ: Mapping[str, str]) -> Path | None:
+    """The file that has the user's token. If they have none, it is made, as `ray.init()` makes it."""
+    if environ.get("RAY_AUTH_MODE", "").lower() == "disabled" or environ.get("RAY_AUTH_TOKEN"):
+        return None
+    path = token_file(environ).absolute()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(secrets.token_hex(32))
+    return path if find_token(environ) else None
 
 
 def offered_token(headers: Mapping[str, str], cookies: Mapping[str, str]) -> str | None:

@@ -35,6 +35,10 @@ _UNFINISHED = re.compile(
 _LONGEST_UNFINISHED = 48
 
 
+def lists_no_logs(reply: bytes) -> bool:
+    return b'"result":{}' in reply[:100].replace(b" ", b"")
+
+
 def driver_log_name(submission_id: str) -> str:
     return f"job-driver-{submission_id}.log"
 

@@ -57,6 +57,9 @@ class DriverDepartures:
                 self._left[match["job"].decode()] = _Departure(log, seconds, time_ms)
         return bool(found)
 
+    def forget(self) -> None:
+        self._left.clear()
+
     def rows(self) -> list[Row]:
         """Each has `job_id`, and `end_time`, which is None if the node's time zone is not known."""
         return [

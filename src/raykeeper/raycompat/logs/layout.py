@@ -18,6 +18,10 @@ SPILLED_PREFIX = "ray_spilled_objects"
 # Files that raykeeper adds to a log directory.
 COMMAND_OUT = "raykeeper-command.out"
 COMMAND_ERR = "raykeeper-command.err"
+COMMAND_BACKUPS = 16
+ROTATED_COMMAND_LOGS = [
+    f"{name}.{rank}" for name in (COMMAND_OUT, COMMAND_ERR) for rank in range(1, COMMAND_BACKUPS + 1)
+]
 RAY_START_LOG = "raykeeper-ray-start.log"
 EVENTS_LOG = "raykeeper-events-{host}.log"
 STOPPED_BY_COMMAND = "command-stopped"  # Its event for a node that the command of `run` has stopped.
@@ -43,6 +47,19 @@ _SUBMISSION = re.compile(r"(job-driver-|jobs/supervisor-)(.+)\.log", re.DOTALL)
 _RUNTIME_ENV_SETUP = re.compile(r"runtime_env_setup-([0-9a-f]{8})\.log")
 _DAEMON = re.compile(r"(raylet|gcs_server)(?:\.(\d+))?\.(?:out|err)")
 _DASHBOARD_MODULE = re.compile(r"dashboard(?:_\w+Head)?(?:\.\d+)?\.log")
+_OF_PROCESSES = (
+    *(
+        "worker-",
+        "io-worker-",
+        "python-core-",
+        "java-core-",
+        "cpp-core-",
+        "job-driver-",
+        "runtime_env_setup-",
+    ),
+    *("old/", "jobs/", "train/", "ray-data/", "serve/replica_"),
+    *("events/event_CORE_WORKER_", "export_events/event_EXPORT_TASK_"),
+)
 _OTHER_OWN_LOGS = ("dashboard_agent.log", "log_monitor.log", RAY_START_LOG)
 MARKERS = (b":job_id:", b":actor_name:", b":task_name:")  # Ray's own lines in a worker's output.
 NO_JOB = "ffffffff"
@@ -99,6 +116,11 @@ def is_finished(path: str) -> bool:
     return path.startswith("old/") or logical_name(path)[1] > 0
 
 
+def is_of_a_process(path: str) -> bool:
+    """Whether Ray makes such a file for each worker, driver or job, so that there is no end to them."""
+    return path.startswith(_OF_PROCESSES)
+
+
 def is_rewritten_in_place(name: str) -> bool:
     return _REWRITTEN.fullmatch(name) is not None
 
@@ -111,10 +133,12 @@ def is_output(name: str) -> bool:
 def parse_log_name(name: str) -> LogName:
     if match := _WORKER_OUTPUT.fullmatch(name):
         job = match[2] if match[2] and match[2] != NO_JOB else ""
-        return LogName("worker-output", worker=match[1], job=job, pid=match[3])
-    if match := _CORE_LOG.fullmatch(name):
+        return LogName("worker-output", match[1], job, match[3])
+    if "-core-" in name and (match := _CORE_LOG.fullmatch(name)):
         job = match[2][:8] if match[1] == "driver" else ""
-        return LogName(f"core-{match[1]}", worker=match[2], job=job, pid=match[3])
+        return LogName(f"core-{match[1]}", match[2], job, match[3])
+    if name.startswith("events/"):
+        return LogName()
     if match := _SUBMISSION.fullmatch(name):
         return LogName("driver-output" if match[1] == "job-driver-" else "supervisor", submission=match[2])
     if match := _RUNTIME_ENV_SETUP.fullmatch(name):

@@ -18,7 +18,7 @@ from raykeeper.errors import UsageError
 from raykeeper.json_codec import encode
 from raykeeper.node.gateway_process import PROBE_PATH
 from raykeeper.raycompat.api.front_end_patches import for_a_gateway
-from raykeeper.raycompat.api.log_api import EMPTY_JOB_LOG, driver_log_name
+from raykeeper.raycompat.api.log_api import EMPTY_JOB_LOG, driver_log_name, lists_no_logs
 from raykeeper.raycompat.api.state_api import is_empty_listing
 from raykeeper.raycompat.state.schemas import Row, has_ended
 from raykeeper.raycompat.state.submissions import placed
@@ -220,7 +220,8 @@ class _Gateway:
         async def recall(scope: ClusterScope) -> web.Response:
             return await logs.list_logs(request, await self._earlier.node(request.query, scope))
 
-        return await self._fallback.live_first(request, recall)
+        # `ray logs` looks for a file by its name first, and that file may have been trimmed.
+        return await self._fallback.live_first(request, recall, lists_no_logs)
 
     async def get_log(self, request: web.Request) -> web.StreamResponse:
         async def recall(scope: ClusterScope) -> web.StreamResponse:

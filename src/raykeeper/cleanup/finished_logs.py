@@ -1,0 +1,132 @@
+"""Removes dead processes' logs from a live session, each after it has been compared with the archive."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from raykeeper.archive.generations import Generation
+from raykeeper.archive.keys import is_successor, parse_segment_key, time_of_id
+from raykeeper.archive.reader import ArchiveReader
+from raykeeper.archive.records import FILE_CHANNEL, unescape_path
+from raykeeper.archive.stores.protocol import Store
+from raykeeper.cleanup.proof import equal_up_to, find_refusal
+from raykeeper.collect.logs.recorder import DirectoryRecorder
+from raykeeper.errors import DamageError
+from raykeeper.host.files import has_writer, in_folder, inode_identity, open_folder, open_regular, walk_files
+from raykeeper.raycompat.logs.layout import is_of_a_process
+
+_DIFFERS = "differs from its copy in the archive"
+_UNSEEN = "may still be written to: only its owner can tell, and not on NFS"
+
+
+class Stint(NamedTuple):
+    """The writers from one handover to the next, and when that was."""
+
+    writers: tuple[str, ...]
+    ended: float
+
+
+def stints_of(writers: Sequence[str]) -> list[Stint]:
+    """Those that have ended, oldest first."""
+    stints, own = [], list[str]()
+    for writer in sorted(writers):
+        if is_successor(writer) and own:
+            stints.append(Stint(tuple(own), time_of_id(writer)))
+            own = []
+        own.append(writer)
+    return stints
+
+
+class FinishedLogs:
+    """Goes through one session's past a stint at a time, so that its memory follows what is active.
+
+    `complain` hears of each file that stays, and why.
+    """
+
+    def __init__(
+        self, store: Store, recorder: DirectoryRecorder, complain: Callable[[str, str], None]
+    ) -> None:
+        self._store, self._recorder, self._complain = store, recorder, complain
+        self._root = recorder.planner.tree.root
+        self._done = ""  # The last writer that was gone through.
+        self._verified: dict[str, int] = {}  # By inode, how far each file that went on was found equal.
+
+    def trim(self, before: float, most: float, is_stopped: Callable[[], bool] = lambda: False) -> None:
+        """Remove what had finished by then, and more until the processes' logs take at most so many bytes."""
+        store, run, site = self._store, self._recorder.run, self._recorder.site
+        keys = (parse_segment_key(run, entry.key) for entry in store.entries(f"{run.segments}/{site}"))
+        stints = stints_of(list({key.writer for key in keys if key and key.writer > self._done}))
+        if not stints or find_refusal(store, run, self._root.parent):
+            return
+        size = sum(status.st_blocks * 512 for path, status in walk_files(self._root) if is_of_a_process(path))
+        for stint in stints:
+            if is_stopped() or (stint.ended >= before and size <= most):
+                return
+            size -= self._trim(stint)
+
+    def _trim(self, stint: Stint) -> int:
+        """Give the bytes that it frees."""
+        run, site = self._recorder.run, self._recorder.site
+        reader = ArchiveReader(self._store, run, [site], choose=lambda _: stint.writers)
+        is_first = reader.writers[:1] == list(stint.writers[:1])
+        copies = [
+            copy
+            for (channel, _), found in reader.generations.items()
+            for copy in found
+            if channel == FILE_CHANNEL and is_of_a_process(copy.latest.path) and not copy.latest.gone
+        ]
+        # In the archive's order, since small files share a frame.
+        copies.sort(key=lambda copy: [(one.segment.key, one.piece.frame) for one in copy.extents[:1]])
+        verified, freed = dict[str, int](), 0
+        with in_folder(self._root) as root:
+            for copy in copies:
+                start = self._verified.get(copy.latest.inode, copy.expired if is_first else 0)
+                path = unescape_path(copy.latest.path)
+                for place in (path, f"old/{path}") if start >= copy.expired else ():
+                    with contextlib.suppress(FileNotFoundError):
+                        freed += self._examine(root, place, reader, copy, start, verified)
+                        break
+        self._done, self._verified = stint.writers[-1], verified
+        return freed
+
+    def _examine(
+        self,
+        root: int,
+        path: str,
+        reader: ArchiveReader,
+        copy: Generation,
+        start: int,
+        verified: dict[str, int],
+    ) -> int:
+        *folders, name = path.split("/")
+        with contextlib.ExitStack() as stack:
+            folder = root
+            for inner in folders:
+                stack.callback(os.close, folder := open_folder(inner, folder))
+            stack.callback(os.close, descriptor := open_regular(name, folder))
+            if (inode := inode_identity(descriptor)) not in copy.inodes:
+                return 0
+            if not _is_equal(reader, copy, descriptor, start):
+                self._complain(path, _DIFFERS)
+                return 0
+            verified[inode] = copy.size
+            if not self._recorder.has_forgotten(path):
+                return 0
+            is_written = has_writer(descriptor)
+            status = os.fstat(descriptor)  # Second, since its writer may write once more and then close it.
+            if is_written is None:
+                self._complain(path, _UNSEEN)
+            if is_written is not False or status.st_size != copy.size:
+                return 0
+            os.unlink(name, dir_fd=folder)
+            del verified[inode]
+            return status.st_blocks * 512
+
+
+def _is_equal(reader: ArchiveReader, copy: Generation, descriptor: int, start: int) -> bool:
+    with contextlib.suppress(DamageError):
+        return equal_up_to(reader, copy, descriptor, start) == copy.size
+    return False
