@@ -134,6 +134,40 @@ def test_a_file_that_is_open_is_followed_and_one_that_grows_again_comes_back(tmp
         assert node.find(worker_id(1)).files(woken)[0].read().decode() == files_of(1)[woken] + "again\n"
 
 
+@pytest.mark.parametrize("inotify", [True, False])
+def test_a_log_that_rotates_stays_whole_while_it_lives_and_goes_whole_afterwards(tmp_path, inotify):
+    with StandingNode(tmp_path, UpkeepPolicy(True, trim_after=150), handovers=OFTEN, inotify=inotify) as node:
+        node.run_workers(1)
+        name = next(iter(files_of(0)))
+        for number in range(8):
+            with (node.session.logs / name).open("a"):
+                live_for(node, 2)
+                node.write(name, f"part {number}\n")
+            node.session.rotate(name, backups=20)
+            node.write(name, "")
+        assert len(list(node.session.logs.glob(f"{name}*"))) == 9
+        live_for(node, 8)
+        assert list(node.session.logs.glob(f"{name}*")) == []
+        node.stop()
+        (log,) = node.find().files(name)
+        assert log.read().decode() == files_of(0)[name] + "".join(f"part {number}\n" for number in range(8))
+        assert sum(one.piece.length for part in log.generations for one in part.extents) == log.size
+        assert (node.said, node.find().gaps()) == ([], [])
+
+
+def test_of_one_large_stint_only_what_is_over_the_limit_is_trimmed(tmp_path):
+    with StandingNode(tmp_path, UpkeepPolicy(True, trim_above=200_000)) as node:
+        node.kill()
+        for _ in range(40):
+            node.run_workers(1)
+            node.wait(20)
+        node.start()
+        for _ in range(3):
+            node.wait(DAY / 8)
+        assert on_disk(node) == list(range(on_disk(node)[0], 40))
+        assert 10 < len(on_disk(node)) < 20
+
+
 def test_a_file_from_after_the_clock_was_set_back_is_not_taken_for_an_old_one(tmp_path):
     with StandingNode(tmp_path, handovers=OFTEN) as node:
         live_for(node, 5)

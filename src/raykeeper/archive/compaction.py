@@ -71,7 +71,7 @@ def live_writers(
         life = summary.life
         last[life.writer] = max(last[life.writer], at)
         patience[life.writer] = BEATS_TO_SILENCE * life.beat
-        if life.seal:
+        if life.seal or life.has_successor:
             del patience[life.writer]
     return {
         writer

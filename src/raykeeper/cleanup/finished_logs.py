@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, count
 from typing import NamedTuple
 
 from raykeeper.archive.generations import Generation
@@ -16,7 +18,7 @@ from raykeeper.cleanup.proof import equal_up_to, find_refusal
 from raykeeper.collect.logs.recorder import DirectoryRecorder
 from raykeeper.errors import DamageError
 from raykeeper.host.files import has_writer, in_folder, inode_identity, open_folder, open_regular, walk_files
-from raykeeper.raycompat.logs.layout import is_of_a_process
+from raykeeper.raycompat.logs.layout import is_of_a_process, rotated_path
 
 _DIFFERS = "differs from its copy in the archive"
 _UNSEEN = "may still be written to: only its owner can tell, and not on NFS"
@@ -65,10 +67,12 @@ class FinishedLogs:
         for stint in stints:
             if is_stopped() or (stint.ended >= before and size <= most):
                 return
-            size -= self._trim(stint)
+            size -= self._trim(stint, math.inf if stint.ended < before else size - most)
+            if self._done != stint.writers[-1]:
+                return
 
-    def _trim(self, stint: Stint) -> int:
-        """Give the bytes that it frees."""
+    def _trim(self, stint: Stint, wanted: float) -> int:
+        """Free about so many bytes, and say how many."""
         run, site = self._recorder.run, self._recorder.site
         reader = ArchiveReader(self._store, run, [site], choose=lambda _: stint.writers)
         is_first = reader.writers[:1] == list(stint.writers[:1])
@@ -78,18 +82,30 @@ class FinishedLogs:
             for copy in found
             if channel == FILE_CHANNEL and is_of_a_process(copy.latest.path) and not copy.latest.gone
         ]
-        # In the archive's order, since small files share a frame.
-        copies.sort(key=lambda copy: [(one.segment.key, one.piece.frame) for one in copy.extents[:1]])
         verified, freed = dict[str, int](), 0
         with in_folder(self._root) as root:
-            for copy in copies:
+            places = {copy.latest.id: _place_of(root, copy) for copy in copies}
+            chosen, taken = list[tuple[Generation, str]](), 0
+            for copy in sorted(copies, key=lambda copy: copy.age_order):
+                if place := places.pop(copy.latest.id):
+                    chosen.append((copy, place.path))
+                    taken += place.size if self._recorder.has_forgotten(place.path) else 0
+                if taken >= wanted:
+                    break
+            # In the archive's order, since small files share a frame.
+            chosen.sort(key=lambda pair: [(one.segment.key, one.piece.frame) for one in pair[0].extents[:1]])
+            for copy, path in chosen:
                 start = self._verified.get(copy.latest.inode, copy.expired if is_first else 0)
-                path = unescape_path(copy.latest.path)
-                for place in (path, f"old/{path}") if start >= copy.expired else ():
-                    with contextlib.suppress(FileNotFoundError):
-                        freed += self._examine(root, place, reader, copy, start, verified)
-                        break
-        self._done, self._verified = stint.writers[-1], verified
+                with contextlib.suppress(FileNotFoundError):
+                    freed += (
+                        self._examine(root, path, reader, copy, start, verified)
+                        if start >= copy.expired
+                        else 0
+                    )
+        if any(places.values()) and freed < taken:  # Some had to stay, so those after them have their turn.
+            return freed + self._trim(stint, math.inf)
+        if not any(places.values()):  # Otherwise the rest of it waits for the next time.
+            self._done, self._verified = stint.writers[-1], verified
         return freed
 
     def _examine(
@@ -101,12 +117,7 @@ class FinishedLogs:
         start: int,
         verified: dict[str, int],
     ) -> int:
-        *folders, name = path.split("/")
-        with contextlib.ExitStack() as stack:
-            folder = root
-            for inner in folders:
-                stack.callback(os.close, folder := open_folder(inner, folder))
-            stack.callback(os.close, descriptor := open_regular(name, folder))
+        with _opened(root, path) as (folder, descriptor):
             if (inode := inode_identity(descriptor)) not in copy.inodes:
                 return 0
             if not _is_equal(reader, copy, descriptor, start):
@@ -121,9 +132,43 @@ class FinishedLogs:
                 self._complain(path, _UNSEEN)
             if is_written is not False or status.st_size != copy.size:
                 return 0
-            os.unlink(name, dir_fd=folder)
+            os.unlink(os.path.basename(path), dir_fd=folder)
             del verified[inode]
             return status.st_blocks * 512
+
+
+class _Place(NamedTuple):
+    path: str
+    size: int  # On the disk.
+
+
+def _place_of(root: int, copy: Generation) -> _Place | None:
+    """Ray may have rotated the file since, or moved it to old/."""
+    record = copy.latest
+    path, name = unescape_path(record.path), unescape_path(record.name)
+    for number, place in enumerate(
+        chain((path, f"old/{path}"), (rotated_path(name, rank) for rank in count(record.rank + 1)))
+    ):
+        try:
+            with _opened(root, place) as (_, descriptor):
+                if inode_identity(descriptor) in copy.inodes:
+                    return _Place(place, os.fstat(descriptor).st_blocks * 512)
+        except OSError:
+            if number > 1:
+                break
+    return None
+
+
+@contextlib.contextmanager
+def _opened(root: int, path: str) -> Iterator[tuple[int, int]]:
+    """The descriptors of a file's folder and of itself. No link is followed."""
+    *folders, name = path.split("/")
+    with contextlib.ExitStack() as stack:
+        folder = root
+        for inner in folders:
+            stack.callback(os.close, folder := open_folder(inner, folder))
+        stack.callback(os.close, descriptor := open_regular(name, folder))
+        yield folder, descriptor
 
 
 def _is_equal(reader: ArchiveReader, copy: Generation, descriptor: int, start: int) -> bool:

@@ -10,7 +10,7 @@ from datetime import datetime
 from raykeeper.archive import records
 from raykeeper.archive.catalog import ID_PREFIX, RunCatalog
 from raykeeper.archive.generations import Generation
-from raykeeper.archive.keys import RunKey
+from raykeeper.archive.keys import RunKey, is_successor
 from raykeeper.archive.reader import ArchiveReader
 from raykeeper.archive.records import FILE_CHANNEL, unescape_path
 from raykeeper.archive.stores.directory import DirectoryStore
@@ -84,6 +84,8 @@ class LogDirectory:
         state = self.place.state(time.time())
         if state != "live":
             explained = _explained(recorded)
+            # A file that it did not take over had finished.
+            last_successor = max(filter(is_successor, self.reader.writers), default="")
             odd = [log for log in self.logs if not _is_plain(log)]
             behind = [
                 (log, part, path)
@@ -104,6 +106,7 @@ class LogDirectory:
                 for log in odd
                 for part, path in zip(log.generations, log.paths, strict=True)
                 if _was_displaced(part, path, log) and declared.isdisjoint(part.stream_ids)
+                if part.latest.writer >= last_successor
             ]
         last = max([self.place.last_seen, *(log.modified for log in self.logs)])
         when = f"{datetime.fromtimestamp(last):%Y-%m-%d %H:%M:%S}"

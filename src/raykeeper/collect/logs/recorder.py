@@ -305,6 +305,7 @@ class DirectoryRecorder:
             return
         quiet = [one for one in quiet if planner.tree.is_older(one.path, before)]
         ended = [one for one in quiet if has_ended(planner.tree, one, now, is_remote=planner.scan.is_remote)]
+        ended = planner.whole_logs_among(ended)
         sizes = [*retired, *(file.size for file in ended)]
         if is_owed or policy.is_due(sizes, age) or (is_full and len(sizes) > policy.files // 2):
             old, last = self._writer, self._summary_at(now)

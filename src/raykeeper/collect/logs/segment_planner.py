@@ -165,6 +165,11 @@ class SegmentPlanner:
             if not file.gone and follower not in self._waiting
         ]
 
+    def whole_logs_among(self, files: Collection[TrackedFile]) -> list[TrackedFile]:
+        """Less those that the rotation of a log which goes on will rename."""
+        going_on = {self._followers[file].stream.name for file in self._followers.keys() - set(files)}
+        return [file for file in files if self._followers[file].stream.name not in going_on]
+
     def retired_sizes(self) -> list[int]:
         return [stream.size for stream in self._retired]
 

@@ -106,6 +106,12 @@ def logical_name(path: str) -> tuple[str, int]:
     return (rotated[1], int(rotated[2])) if rotated else (path, 0)
 
 
+def rotated_path(name: str, rank: int) -> str:
+    """Where Ray puts a log's file that is so many rotations old."""
+    inside = f"{name.removesuffix('.log')}.{rank}.log"
+    return inside if logical_name(inside) == (name, rank) else f"{name}.{rank}"
+
+
 def is_dashboard_module_log(name: str) -> bool:
     """A module becomes a driver when a request needs that. In older Ray all share one process and log."""
     return _DASHBOARD_MODULE.fullmatch(name) is not None
