@@ -54,6 +54,18 @@ class CrowdScan:
             return False
         return self._tree.is_older(path, self.settled)
 
+    def unstored(self, paths: set[str]) -> set[str]:
+        """Ray moves a dead worker's output to old/, perhaps long after it was forgotten here."""
+        files = self._tree.files
+        return {
+            path
+            for path in paths
+            if not path.startswith("old/")
+            or path in files
+            or path.removeprefix("old/") in files
+            or not self.is_stored(path)
+        }
+
     def next_paths(self, room: int, now: float) -> list[str]:
         """At most so many that are to be followed. They must be, before anything else is asked."""
         if now * 1e9 < self.settled:  # The clock was set back, and new files may pass for old ones.

@@ -22,12 +22,12 @@ from raykeeper.archive.records import (
 )
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.archive.writer import ArchiveWriter
-from raykeeper.collect.logs.handover import LONG_ABSENCE, HandoverPolicy, has_ended
+from raykeeper.collect.logs.handover import LONG_ABSENCE, HandoverPolicy, HandoverSchedule
 from raykeeper.collect.logs.housekeeping import RecorderHousekeeping
 from raykeeper.collect.logs.node_list import NodeList
 from raykeeper.collect.logs.resume import ResumeState, node_ids_in, read_resume_state
 from raykeeper.collect.logs.segment_planner import SegmentPlanner
-from raykeeper.collect.logs.tree import LogTree
+from raykeeper.collect.logs.tree import LogTree, TrackedFile
 from raykeeper.collect.logs.unsent_gaps import UnsentGapsFile, bounded, noted_losses
 from raykeeper.collect.record_buffer import RecordBuffer
 from raykeeper.collect.store_calls import JitteredTimer, StoreCall, StoreCalls
@@ -35,7 +35,6 @@ from raykeeper.collect.store_calls import JitteredTimer, StoreCall, StoreCalls
 _LONGEST_FIRST_WAIT = 4.0
 _STALLED, _LONG_STALLED = 2.0, 10.0  # Seconds in which the store has not taken a segment.
 _PATIENCE_ON_A_BUCKET = 600.0  # Of records that can wait. There, each segment is a request to pay for.
-_HANDOVER_CHECK, _HANDOVER_CHECK_A_FILE = 2.0, 5e-4  # Seconds between checks.
 _LONG_BEHIND = 60.0  # Seconds in which it has taken segments too slowly to catch up.
 
 
@@ -96,11 +95,8 @@ class DirectoryRecorder:
         self._has_given_up = False  # It had none after the end either.
         self._summarised_at = 0.0
         self._unstored_size = 0  # Bytes of files in the segment in hand.
-        self._handovers = handovers
-        self._handovers_checked_at = now
-        self._left_some = self._is_unsettled = False
-        self._was_absent = False  # For so long that its writer may have been expired, as one that has gone.
-        self._active = 0  # Files that could not be forgotten at the last check.
+        self._schedule = HandoverSchedule(handovers, self.planner, now)
+        self._left_some = False  # The last segment had no room for all of the news.
         self._is_successor = False  # And it has yet to describe what it has taken over.
         self._before_append: Callable[[], None] | None = None
 
@@ -161,7 +157,7 @@ class DirectoryRecorder:
             return
         if not self._begun:
             self._begin(now)
-        self._was_absent |= 0 < self.wrote_at < time.time() - LONG_ABSENCE
+        self._schedule.was_absent |= 0 < self.wrote_at < time.time() - LONG_ABSENCE
         self._tend(now)
         if self._flushes.is_due(now, self._interval):
             self._flushes.restart(now)
@@ -276,11 +272,12 @@ class DirectoryRecorder:
         self.planner.resume(resumed, now)
         self.node_list.learn(self.planner.streams())
         if resumed.handover:
-            self.gaps, self._active = resumed.handover.gaps, self.planner.known
+            self.gaps = resumed.handover.gaps
+            self._schedule.begin(now)
             self._begin_successor(self._writer.successor(resumed.last_writer), resumed.handover, now)
 
     def _scan(self, now: float) -> None:
-        room = self._active + self._handovers.files - self.planner.known
+        room = self._schedule.room
         self.planner.scan_some(room, now)
         if self.planner.scan.is_unfinished and self._flushing.idle:
             self._behind = True
@@ -288,35 +285,16 @@ class DirectoryRecorder:
                 self.progress_at = now
                 self._store_calls.finished.set()
 
-    def _hand_over_if_due(self, now: float) -> None:
+    def _hand_over(self, finished: Sequence[TrackedFile], now: float) -> None:
         """All that was read is stored when this is called."""
-        planner, policy, age = self.planner, self._handovers, now - self._life.started
-        is_full = planner.scan.is_unfinished and planner.known >= self._active + policy.files
-        pause = _HANDOVER_CHECK + planner.known * _HANDOVER_CHECK_A_FILE
-        is_time = is_full or not (self.ending or 0 <= now - self._handovers_checked_at < pause)
-        is_free = self._house.may_hand_over and not (is_full and self._left_some)
-        if not self._writer.flushes or not (self._was_absent or (is_time and is_free)):
-            return
-        self._handovers_checked_at = now
-        retired, (before, quiet) = planner.retired_sizes(), planner.quiet_files(now)
-        # Forgetting files during a pass settles nothing, so a restart would store them again.
-        is_owed = self._was_absent or (self._is_unsettled and not planner.scan.is_unfinished)
-        if not (is_full or is_owed or policy.is_due([*retired, *(file.size for file in quiet)], age)):
-            return
-        quiet = [one for one in quiet if planner.tree.is_older(one.path, before)]
-        ended = [one for one in quiet if has_ended(planner.tree, one, now, is_remote=planner.scan.is_remote)]
-        ended = planner.whole_logs_among(ended)
-        sizes = [*retired, *(file.size for file in ended)]
-        if is_owed or policy.is_due(sizes, age) or (is_full and len(sizes) > policy.files // 2):
-            old, last = self._writer, self._summary_at(now)
-            last = replace(last, life=replace(last.life, has_successor=True))
-            self._before_append = lambda: old.publish(last)
-            handover = planner.forget(ended, self._life.handover or Handover())
-            planner.export_recorder.digest.hand_over()
-            self._begin_successor(old.successor(), replace(handover, gaps=self.gaps), now)
-            self._was_sealed = self._was_absent = False
-            self._is_unsettled = planner.scan.is_unfinished
-        self._active = planner.known
+        old, last = self._writer, self._summary_at(now)
+        last = replace(last, life=replace(last.life, has_successor=True))
+        self._before_append = lambda: old.publish(last)
+        handover = self.planner.forget(finished, self._life.handover or Handover())
+        self.planner.export_recorder.digest.hand_over()
+        self._begin_successor(old.successor(), replace(handover, gaps=self.gaps), now)
+        self._was_sealed = False
+        self._schedule.begin(now)
 
     def _begin_successor(self, writer: ArchiveWriter, handover: Handover, now: float) -> None:
         self._writer, self._is_successor = writer, True
@@ -325,7 +303,13 @@ class DirectoryRecorder:
         self._house.hand_over(writer)
 
     def _flush(self, now: float) -> None:
-        self._hand_over_if_due(now)
+        if self._writer.flushes:
+            is_free = self._house.may_hand_over
+            finished = self._schedule.due(
+                now, is_free=is_free, is_ending=self.ending, is_behind=self._left_some
+            )
+            if finished is not None:
+                self._hand_over(finished, now)
         builder, taken_over = self._writer.new_segment(), self._writer.new_segment()
         if self._is_successor:
             self.planner.introduce(self._writer.id, taken_over, now)

@@ -130,7 +130,7 @@ class SegmentPlanner:
         if everywhere or hints.overflowed or (closely and not 0 <= now - self._swept_at < pace):
             if hints.overflowed or (everywhere and self.scan.is_blind) or not self.tree.is_crowded:
                 self.scan.ask()
-            hinted = self._unstored(hints.renamed) | hints.written
+            hinted = self.scan.unstored(hints.renamed) | hints.written
             hints.written.clear()
             hints.renamed.clear()
             hints.overflowed, self._swept_at = False, now
@@ -143,7 +143,7 @@ class SegmentPlanner:
 
             self._observe(look_everywhere, now, blind=blind)
         elif closely or hints.renamed or self._missed:
-            paths, hints.renamed = self._unstored(hints.renamed), set()
+            paths, hints.renamed = self.scan.unstored(hints.renamed), set()
             if closely:
                 self._recent = {f for f in self._recent if now - f.changed_at < _RECENT} if blind else set()
                 paths |= hints.written | {follower.file.path for follower in self._recent}
@@ -291,18 +291,6 @@ class SegmentPlanner:
                 break
             excess -= file.size
             self._retire(self._followers[file], now)
-
-    def _unstored(self, paths: set[str]) -> set[str]:
-        """Ray moves a dead worker's output to old/, perhaps long after it was forgotten here."""
-        files = self.tree.files
-        return {
-            path
-            for path in paths
-            if not path.startswith("old/")
-            or path in files
-            or path.removeprefix("old/") in files
-            or not self.scan.is_stored(path)
-        }
 
     def _seek(self, streams: Collection[StreamRecord], now: float) -> None:
         """Open the files of these streams, which a crowded tree has passed over."""

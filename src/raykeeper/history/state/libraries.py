@@ -14,7 +14,7 @@ from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.model import Gap
 from raykeeper.history.outcomes import Cutoff, end_row
-from raykeeper.history.state.reader import StateReader, TaskTable, utc_offset_of
+from raykeeper.history.state.reader import StateReader, TaskTable, utc_offset_at
 from raykeeper.raycompat.libraries import data, serve, train
 from raykeeper.raycompat.libraries.entries import LogEntry, entries_in
 from raykeeper.raycompat.state.schemas import SCHEMAS, Row, has_ended
@@ -165,4 +165,4 @@ def _by_age(logs: Iterator[LogFile]) -> Sequence[LogFile]:
 
 
 def _offset(directory: LogDirectory, log: LogFile) -> int:
-    return utc_offset_of(directory, log.sample(_START, of_end=True), log.modified) or 0
+    return utc_offset_at(directory, log.sample(_START, of_end=True), log.modified) or 0

@@ -240,10 +240,10 @@ def _from_logs(directory: LogDirectory) -> list[Row]:
             # Without all of its end, a driver that left cannot be told from one that was stopped.
             with contextlib.suppress(DamageError):
                 tail = b"".join(log.chunks(log.size - _RAYLET_TAIL))
-                found.read(log.name, tail, functools.partial(utc_offset_of, directory, tail, log.modified))
+                found.read(log.name, tail, functools.partial(utc_offset_at, directory, tail, log.modified))
     return found.rows()
 
 
-def utc_offset_of(directory: LogDirectory, tail: bytes, written: float) -> int | None:
+def utc_offset_at(directory: LogDirectory, tail: bytes, written: float) -> int | None:
     agent = next((log.sample(_SAMPLE) for log in directory.logs if log.name == LOG_WITH_A_UNIX_TIME), b"")
     return current_utc_offset(agent, tail[-_SAMPLE:], written)
