@@ -120,6 +120,7 @@ def idle(scratch: Path) -> Figures:
     for files in (100, 10_000):
         for number in range(files):
             (logs / corpus.worker_log(number)).write_bytes(b":job_id:02000000\n")
+        time.sleep(11)  # Otherwise the minute that is measured would include forgetting them.
         with running(*_collect(scratch)) as process:
             _wait_until_quiet(process)
             before = cpu_seconds(process)

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import socket
 from dataclasses import replace
 
 import pytest
@@ -15,14 +16,16 @@ from raykeeper.collect.logs.handover import DAY, HandoverPolicy
 from raykeeper.collect.settings import UpkeepPolicy
 from raykeeper.errors import RefError
 from raykeeper.history.archive import Archive
+from raykeeper.importer.log_directory import import_log_dir
 from raykeeper.raycompat.logs.layout import COMMAND_OUT
 from raykeeper.raycompat.state.export_files import OWN_EXPORTS_MARKER, task_file_of
 from raykeeper.run import output
 from raykeeper.upkeep.verify import verify
 from tests.doubles.exports import task_line
 from tests.doubles.recording import SteppedRecorder
-from tests.doubles.sessions import OTHER_NODE, SESSION, Session
+from tests.doubles.sessions import NODE, OTHER_NODE, SESSION, Session
 from tests.doubles.standing_node import StandingNode, files_of, worker_id
+from tests.server.pages.visiting import serving
 
 SEEDS = int(os.environ.get("PROPERTY_SEEDS", "12"))
 RUN, OFTEN = RunKey("c", SESSION), HandoverPolicy(files=20)
@@ -217,7 +220,16 @@ def test_trimming_goes_oldest_first_and_spares_what_differs(tmp_path):
         assert kept[5:] == list(range(kept[5], len(node.born)))  # Five at a time are of one age.
         assert 15 < len(kept) < 45
         assert changed.exists()
-        assert "differs from its copy" in node.said.pop()
+        assert "could not be matched" in node.said.pop()
+        node.check()
+
+
+def test_an_import_takes_no_trimmed_file_for_a_lost_one(tmp_path):
+    with StandingNode(tmp_path, UpkeepPolicy(True, 100), handovers=OFTEN, host=socket.gethostname()) as node:
+        live_for(node, 6)
+        assert len(on_disk(node)) < 20
+        node.kill()
+        import_log_dir(node.store, "c", node.session.logs)
         node.check()
 
 
@@ -262,6 +274,11 @@ def test_readers_say_expired_and_never_damaged(tmp_path, cli, monkeypatch):
         assert "has expired" in done.stderr
     for command in (("why",), ("verify",), ("ls",), ("export", "last", str(tmp_path / "out"))):
         assert "damaged" not in cli(*command).stderr
+    with serving(node.store.location) as get:
+        page = f"/runs/c/{SESSION}/files/{NODE}/raylet.out"
+        kept = get(f"{page}?download").body
+        assert kept.endswith(b"\n100 workers so far\n")
+        assert kept.partition(b"\n")[0].decode() in get(page).html
     assert "has expired" in cli("logs", "b2b2b2b2", status=1).stderr
 
 

@@ -47,6 +47,10 @@ class Generation:
         return self.longest.size
 
     @property
+    def kept(self) -> int:
+        return self.size - self.expired
+
+    @property
     def seen(self) -> int:
         return max(record.seen for record in self.records)
 

@@ -149,6 +149,11 @@ class ArchiveReader:
             raise DamageError("\n".join(dict.fromkeys(problems)))
 
     @property
+    def last_successor(self) -> str:
+        """A file that only earlier writers describe had finished, and may since have been trimmed."""
+        return _last_successor(self.writers)
+
+    @property
     def segments(self) -> list[Segment]:
         """Those whose index is intact."""
         return [segment for _, segment in self._intact()]
@@ -300,8 +305,12 @@ class ArchiveReader:
 
 def since_last_handover(writers: Sequence[str]) -> list[str]:
     """Those that know every file which is still followed."""
-    last = max(filter(is_successor, writers), default="")
+    last = _last_successor(writers)
     return [writer for writer in writers if writer >= last]
+
+
+def _last_successor(writers: Sequence[str]) -> str:
+    return max(filter(is_successor, writers), default="")
 
 
 def _missing(generation: Generation, start: int, end: int, cause: str) -> str:

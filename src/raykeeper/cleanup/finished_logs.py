@@ -20,7 +20,7 @@ from raykeeper.errors import DamageError
 from raykeeper.host.files import has_writer, in_folder, inode_identity, open_folder, open_regular, walk_files
 from raykeeper.raycompat.logs.layout import is_of_a_process, rotated_path
 
-_DIFFERS = "differs from its copy in the archive"
+_DIFFERS = "could not be matched with its copy in the archive"
 _UNSEEN = "may still be written to: only its owner can tell, and not on NFS"
 
 

@@ -10,7 +10,7 @@ from datetime import datetime
 from raykeeper.archive import records
 from raykeeper.archive.catalog import ID_PREFIX, RunCatalog
 from raykeeper.archive.generations import Generation
-from raykeeper.archive.keys import RunKey, is_successor
+from raykeeper.archive.keys import RunKey
 from raykeeper.archive.reader import ArchiveReader
 from raykeeper.archive.records import FILE_CHANNEL, unescape_path
 from raykeeper.archive.stores.directory import DirectoryStore
@@ -84,8 +84,7 @@ class LogDirectory:
         state = self.place.state(time.time())
         if state != "live":
             explained = _explained(recorded)
-            # A file that it did not take over had finished.
-            last_successor = max(filter(is_successor, self.reader.writers), default="")
+            last_successor = self.reader.last_successor
             odd = [log for log in self.logs if not _is_plain(log)]
             behind = [
                 (log, part, path)

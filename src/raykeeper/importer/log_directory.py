@@ -260,7 +260,7 @@ class _Import:
         last = max(lives, key=lambda life: life.time, default=None)
         if last is None or (last.seal and last.seal.reason == ENDED):
             return
-        inodes = {file.inode for file in self._tree.files.values()}
+        inodes, successor = {file.inode for file in self._tree.files.values()}, self._reader.last_successor
         for generation in (one for found in self._unclaimed.values() for one in found):
             stream = resume_point(generation)
             is_whole = stream.size == stream.seen and is_finished(stream.path) and not stream.held
@@ -269,6 +269,7 @@ class _Import:
             )
             if (
                 is_open
+                and generation.latest.writer >= successor
                 and stream.inode not in inodes
                 and not os.path.lexists(self._tree.root / unescape_path(stream.path))
             ):

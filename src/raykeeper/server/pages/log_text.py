@@ -54,24 +54,30 @@ def position(generation: int, offset: int) -> str:
 
 
 class LogText:
-    """A log's generations end to end. Where a method takes `number`, it is that of the line at the offset."""
+    """A log's generations end to end, less what has expired.
+
+    Where a method takes `number`, it is that of the line at the offset.
+    """
 
     def __init__(self, log: LogFile) -> None:
         self._log = log
-        *self._starts, self.size = itertools.accumulate((part.size for part in log.generations), initial=0)
+        *self._starts, self.size = itertools.accumulate((one.kept for one in log.generations), initial=0)
         self.searchable = min(self.size, SEARCHED_BYTES)
         self.damage: list[str] = []
 
     def mark(self, offset: int) -> str:
         """An offset as links give it. It counts from its generation, since an older one may still grow."""
         part = max(number for number, start in enumerate(self._starts) if start <= offset)
-        return position(part, offset - self._starts[part])
+        return position(part, offset - self._starts[part] + self._log.generations[part].expired)
 
     def locate(self, mark: str) -> int:
         match = _MARK.fullmatch(mark)
         if match is None or int(match[1] or 0) >= len(self._starts):
             raise UsageError(f"{mark!r} is not a position in {self._log.name}. Give a byte offset.")
-        return min(self.size, self._starts[int(match[1] or 0)] + int(match[2]))
+        part = int(match[1] or 0)
+        return min(
+            self.size, self._starts[part] + max(0, int(match[2]) - self._log.generations[part].expired)
+        )
 
     def after(self, start: int, number: int | None = None) -> LogPage:
         data = self._read(start, start + PAGE_BYTES)
@@ -125,7 +131,10 @@ class LogText:
 
     def _read(self, start: int, end: int) -> bytes:
         data = bytearray()
-        for part, low, high in self._log.ranges(start, end):
+        for part, first in zip(self._log.generations, self._starts, strict=True):
+            low, high = part.expired + max(0, start - first), min(part.size, part.expired + end - first)
+            if low >= high:
+                continue
             expected = len(data) + high - low
             try:
                 for chunk in self._log.reader.read(part, low, high):

@@ -186,7 +186,8 @@ async def _download(request: web.Request) -> web.StreamResponse:
     _, log = await in_run(request, lambda run: _find(request, run))
     name = quote(posixpath.basename(log.name), safe="", errors="replace")
     response = web.StreamResponse(headers={"Content-Disposition": f"attachment; filename*=UTF-8''{name}"})
-    response.content_type, response.content_length = "application/octet-stream", log.size
+    response.content_type = "application/octet-stream"
+    response.content_length = sum(part.kept for part in log.generations)
     await response.prepare(request)
     try:
         if request.method != "HEAD":
