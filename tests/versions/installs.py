@@ -88,12 +88,12 @@ def test_bash_completes_commands_and_options(user):
         """
         return user.types("bash", "-c", script).split()
 
-    assert offered("raykeeper st") == ["start", "status", "stop"]
+    assert sorted(offered("raykeeper st")) == ["stacks", "start", "status", "stop"]
     assert offered("raykeeper logs --ta") == ["--tail"]
 
 
 @in_each(lambda environment: not environment.ray)
-@pytest.mark.parametrize("command", ["run -- true", "start --head"])
+@pytest.mark.parametrize("command", ["run --start-first -- true", "start --head"])
 def test_a_command_says_that_it_needs_ray(user, command):
     assert "pip install 'ray[default]'" in refusal(user, command)
 
