@@ -119,6 +119,17 @@ def test_a_backlog_is_taken_a_part_at_a_time(tmp_path):
         assert {len(log.generations[0].stream_ids) for log in node.find().files("worker-*")} <= {1, 2}
 
 
+def test_a_collector_that_stops_just_after_a_backlog_does_not_store_it_again(tmp_path):
+    with StandingNode(tmp_path, handovers=OFTEN) as node:
+        node.kill()
+        node.run_workers(40)
+        node.wait(60)
+        node.start().stop()
+        node.start().stop()
+        node.check()
+        assert {len(log.generations[0].extents) for log in node.find().files("worker-*")} == {1}
+
+
 def test_a_file_that_is_open_is_followed_and_one_that_grows_again_comes_back(tmp_path):
     with StandingNode(tmp_path, UpkeepPolicy(True, trim_after=1000), handovers=OFTEN) as node:
         node.run_workers(2)

@@ -69,11 +69,11 @@ class HandoverSchedule:
         is_full = is_scanning and self.room <= 0
         pause = _CHECK + planner.known * _CHECK_A_FILE
         is_time = not is_behind if is_full else not (is_ending or 0 <= now - self._checked_at < pause)
-        if not (self.was_absent or (is_time and is_free)):
+        is_owed = self.was_absent or (self._is_unsettled and not is_scanning)
+        if not (is_owed or (is_time and is_free)):
             return None
         self._checked_at = now
         retired, (before, quiet) = planner.retired_sizes(), planner.quiet_files(now)
-        is_owed = self.was_absent or (self._is_unsettled and not is_scanning)
         if not (is_full or is_owed or policy.is_due([*retired, *(file.size for file in quiet)], age)):
             return None
         quiet = [one for one in quiet if planner.tree.is_older(one.path, before)]
