@@ -122,8 +122,9 @@ def test_a_backlog_is_taken_a_part_at_a_time(tmp_path):
 def test_a_collector_that_stops_just_after_a_backlog_does_not_store_it_again(tmp_path):
     with StandingNode(tmp_path, handovers=OFTEN) as node:
         node.kill()
-        node.run_workers(40)
-        node.wait(60)
+        for _ in range(43):
+            node.run_workers(1)
+            node.wait(20)
         node.start().stop()
         node.start().stop()
         node.check()

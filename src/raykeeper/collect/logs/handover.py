@@ -52,7 +52,7 @@ class HandoverSchedule:
         self._policy, self._planner = policy, planner
         self._began = self._checked_at = now
         self._active = 0  # Files that could not be forgotten at the last check.
-        self._is_unsettled = False  # Files were forgotten during a pass. A restart would store them again.
+        self.is_unsettled = False  # Files were forgotten during a pass. A restart would store them again.
 
     @property
     def room(self) -> int:
@@ -69,7 +69,7 @@ class HandoverSchedule:
         is_full = is_scanning and self.room <= 0
         pause = _CHECK + planner.known * _CHECK_A_FILE
         is_time = not is_behind if is_full else not (is_ending or 0 <= now - self._checked_at < pause)
-        is_owed = self.was_absent or (self._is_unsettled and not is_scanning)
+        is_owed = self.was_absent or (self.is_unsettled and not is_scanning and not planner.has_old_news)
         if not (is_owed or (is_time and is_free)):
             return None
         self._checked_at = now
@@ -81,7 +81,7 @@ class HandoverSchedule:
         ended = planner.whole_logs_among(ended)
         sizes = [*retired, *(file.size for file in ended)]
         if is_owed or policy.is_due(sizes, age) or (is_full and len(sizes) > policy.files // 2):
-            self._is_unsettled = is_scanning
+            self.is_unsettled = is_scanning
             return ended
         self._active = planner.known
         return None

@@ -317,7 +317,7 @@ class DirectoryRecorder:
         self._left_some = self.planner.has_news(now, last=self.ending) and self.planner.fill(
             builder, now, last=self.ending
         )
-        behind = self._left_some or self.planner.scan.is_unfinished
+        behind = self._left_some or self.planner.scan.is_unfinished or self._schedule.is_unsettled
         self.notes.fill_patient(builder, now, 0 if self.ending or self._is_pressed else self._patience)
         was_behind, self._behind, self._flushed_at = self._behind, behind, now
         if not behind:

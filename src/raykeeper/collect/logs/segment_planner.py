@@ -86,6 +86,12 @@ class SegmentPlanner:
         """How many files it has in memory."""
         return len(self._followers) + len(self._retired)
 
+    @property
+    def has_old_news(self) -> bool:
+        """Whether a file has yet to be read that a restart would take for a stored one."""
+        files = (follower.file for follower in self._waiting)
+        return any(file.modified_ns < self.scan.settled and is_of_a_process(file.path) for file in files)
+
     def streams(self) -> Iterator[StreamRecord]:
         yield from self._retired
         yield from (follower.stream for follower in self._followers.values() if follower.announced)
