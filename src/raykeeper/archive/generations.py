@@ -52,7 +52,7 @@ class Generation:
 
     @property
     def seen(self) -> int:
-        return max(record.seen for record in self.records)
+        return self.records[0].seen if len(self.records) == 1 else max(one.seen for one in self.records)
 
     @property
     def whole(self) -> bool:

@@ -22,7 +22,7 @@ Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 _EARLIEST, _LATEST = -1e10, 1e11  # The years 1653 and 5138.
 
 
-class StreamRecord(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class StreamRecord(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     """One generation of a file, as one writer saw it.
 
     Its bytes only grow, and only its first writer and that one's successors add any: two writers that shared
@@ -69,7 +69,7 @@ class FrameRecord(Struct, frozen=True, array_like=True):
     raw: Annotated[int, Meta(ge=0, le=MAX_FRAME)]
 
 
-class Piece(Struct, frozen=True, array_like=True):
+class Piece(Struct, frozen=True, array_like=True, gc=False):
     """Part of a stream: `length` bytes from `offset`, found `at` bytes into a frame's content."""
 
     stream: str
@@ -113,6 +113,8 @@ class Handover(Struct, frozen=True, omit_defaults=True):
     """
 
     settled: int = 0  # Nanoseconds.
+    boot: str = ""
+    booted: float = 0.0  # When that boot was, by the clock of that time.
     files: int = 0
     size: Count = 0
     gaps: int = 0

@@ -76,6 +76,7 @@ class RecordBuffer:
         self._patient: dict[tuple[str, str], list[bytes]] = {}
         self._patient_since = 0.0
         self._latest: dict[tuple[str, str], bytes] = {}
+        self._latest_patient: dict[tuple[str, str], bytes] = {}
         self._gaps: list[GapRecord] = []
         self._declared: set[GapRecord] = set()
         self._streams: dict[tuple[str, str], MemoryStream] = {}
@@ -91,8 +92,7 @@ class RecordBuffer:
         line = json_line(record)
         with self._lock:
             if fits := self.waiting + len(line) <= MOST_WAITING:
-                if can_wait and not self._patient:
-                    self._patient_since = time.monotonic()
+                self._begin_to_wait()
                 (self._patient if can_wait else self._lines).setdefault((channel, name), []).append(line)
                 self.waiting += len(line)
         if not fits:
@@ -101,14 +101,16 @@ class RecordBuffer:
             self.flush_soon()
         return fits
 
-    def replace(self, channel: str, name: str, record: object) -> None:
+    def replace(self, channel: str, name: str, record: object, *, can_wait: bool = False) -> None:
         """For a record of which only the latest version matters. Merging drops the others."""
         line = json_line(record)
         if len(line) > MOST_WAITING:
             self.declare("dropped", f"A record of {channel}/{name} was too large to keep.")
             return
         with self._lock:
-            self._latest[channel, name] = line
+            self._begin_to_wait()
+            self._latest_patient.pop((channel, name), None)
+            (self._latest_patient if can_wait else self._latest)[channel, name] = line
 
     def keep_file(self, name: str, data: bytes) -> bool:
         """The latest version of a file from outside the logs. False if too much is waiting for the store."""
@@ -141,21 +143,32 @@ class RecordBuffer:
             lines, latest, gaps = self._lines, self._latest, self._gaps
             self._lines, self._latest, self._gaps = {}, {}, []
             self.waiting = sum(len(line) for waiting in self._patient.values() for line in waiting)
-        self._write(lines, builder, now)
-        for key, line in latest.items():
-            MemoryStream(self._writer, *key, snapshot=True).write(builder, line, now)
+        self._write(lines, latest, builder, now)
         builder.gaps += gaps
 
     def fill_patient(self, builder: SegmentBuilder, now: float, patience: float) -> None:
         """Add the records that can wait, if the segment goes anyway or they have waited so many seconds."""
-        if self._patient and (builder or time.monotonic() - self._patient_since >= patience):
+        if builder or time.monotonic() - self._patient_since >= patience:
             with self._lock:
-                lines, self._patient = self._patient, {}
+                lines, latest = self._patient, self._latest_patient
+                self._patient, self._latest_patient = {}, {}
                 self.waiting -= sum(len(line) for waiting in lines.values() for line in waiting)
-            self._write(lines, builder, now)
+            self._write(lines, latest, builder, now)
 
-    def _write(self, lines: dict[tuple[str, str], list[bytes]], builder: SegmentBuilder, now: float) -> None:
+    def _begin_to_wait(self) -> None:
+        if not (self._patient or self._latest_patient):
+            self._patient_since = time.monotonic()
+
+    def _write(
+        self,
+        lines: dict[tuple[str, str], list[bytes]],
+        latest: dict[tuple[str, str], bytes],
+        builder: SegmentBuilder,
+        now: float,
+    ) -> None:
         for key, waiting in lines.items():
             if key not in self._streams:
                 self._streams[key] = MemoryStream(self._writer, *key)
             self._streams[key].write(builder, b"".join(waiting), now)
+        for key, line in latest.items():
+            MemoryStream(self._writer, *key, snapshot=True).write(builder, line, now)

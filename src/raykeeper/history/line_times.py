@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
-from raykeeper.raycompat.logs.layout import parse_log_name
 from raykeeper.raycompat.logs.line_stamps import (
     LOG_WITH_A_UNIX_TIME,
     LineStamp,
@@ -123,7 +122,7 @@ def utc_offset_of(directory: LogDirectory) -> int | None:
             and (offset := stated_utc_offset(log.sample(_SAMPLE))) is not None
         ):
             return offset
-    logs.sort(key=lambda log: parse_log_name(log.name).kind not in ("raylet", "gcs_server"))
+    logs.sort(key=lambda log: log.kind not in ("raylet", "gcs_server"))
     offsets = (
         offset_at_the_end(log.sample(_SAMPLE, of_end=True), log.generations[-1].age_order[0])
         for log in logs[:_MOST_SAMPLED]

@@ -15,7 +15,7 @@ from raykeeper.archive.reader import ArchiveReader
 from raykeeper.archive.records import FILE_CHANNEL, unescape_path
 from raykeeper.archive.stores.directory import DirectoryStore
 from raykeeper.archive.stores.protocol import Store, StoreEntry, fetch_each
-from raykeeper.history.logfile import LogFile
+from raykeeper.history.logfile import LogFile, extent_of
 from raykeeper.history.model import Gap, Node
 from raykeeper.history.overview import (
     DirectoryCounts,
@@ -85,10 +85,9 @@ class LogDirectory:
         if state != "live":
             explained = _explained(recorded)
             last_successor = self.reader.last_successor
-            odd = [log for log in self.logs if not _is_plain(log)]
             behind = [
                 (log, part, path)
-                for log in odd
+                for log in self._odd
                 for part, path in zip(log.generations, log.paths, strict=True)
                 if part.seen > part.size and explained.isdisjoint(part.stream_ids)
             ]
@@ -102,12 +101,12 @@ class LogDirectory:
             }
             gaps += [
                 Gap("removed", "It was replaced while nothing watched it.", log.node, path, part.size)
-                for log in odd
+                for log in self._odd
                 for part, path in zip(log.generations, log.paths, strict=True)
                 if _was_displaced(part, path, log) and declared.isdisjoint(part.stream_ids)
                 if part.latest.writer >= last_successor
             ]
-        last = max([self.place.last_seen, *(log.modified for log in self.logs)])
+        last = max(self.place.last_seen, self._last_write)
         when = f"{datetime.fromtimestamp(last):%Y-%m-%d %H:%M:%S}"
         if state == "ended" and self.place.left_early:
             gaps.append(
@@ -128,14 +127,14 @@ class LogDirectory:
     def last_writes(self) -> dict[str, float]:
         """By node, of the logs that name it. A driver and our journal can go on writing after its end."""
         written: dict[str, float] = {}
-        own = (log for log in self.logs if parse_log_name(log.name).kind != "core-driver")
+        own = (log for log in self.logs if log.kind != "core-driver")
         for stream in (part.latest for log in own for part in log.generations):
             if node := stream.ids.get("node"):
                 written[node] = max(stream.modified, written.get(node, 0.0))
         return written
 
     def counts(self) -> DirectoryCounts:
-        size = sum(part.size for log in self.logs for part in log.generations)
+        size = sum(log.size for log in self.logs)
         return DirectoryCounts(len(self.logs), size, sum(gap.reason != EXPIRED for gap in self.gaps()))
 
     def backlog(self, logs: Iterable[LogFile]) -> int:
@@ -169,17 +168,21 @@ class LogDirectory:
         self.name = self.nodes[0]["id"] if self.nodes else f"{host}-{min(self.place.sites)[:8]}"
         self.logs = [
             LogFile(
-                name=name,
-                run=self.key.run,
-                cluster=self.key.cluster,
-                node=self._node_of(name, labels[name]),
-                place=self.name,
-                labels=labels[name],
-                generations=found[name],
-                reader=self.reader,
+                name,
+                self.key.run,
+                self.key.cluster,
+                self._node_of(name, labels[name]),
+                self.name,
+                labels[name],
+                found[name],
+                self.reader,
+                parse_log_name(name).kind,
+                *extent_of(found[name]),
             )
             for name in sorted(found)
         ]
+        self._last_write = max((log.modified for log in self.logs), default=0.0)
+        self._odd = [log for log in self.logs if not _is_plain(log)]
 
     def _node_of(self, name: str, labels: Mapping[str, str]) -> str | None:
         if "node" in labels:
@@ -284,7 +287,7 @@ def is_muted_by_a_full_disk(store: Store, place: DirectorySummary, now: float) -
 
 def _is_plain(log: LogFile) -> bool:
     """One file, wholly stored, as nearly all are."""
-    return len(log.generations) == 1 and log.generations[0].seen <= log.generations[0].size
+    return len(log.generations) == 1 and log.generations[0].seen <= log.size
 
 
 def _was_displaced(generation: Generation, path: str, log: LogFile) -> bool:
@@ -298,7 +301,9 @@ def _was_displaced(generation: Generation, path: str, log: LogFile) -> bool:
 def _labels(generations: list[Generation]) -> dict[str, str]:
     labels: dict[str, str] = {}
     for generation in reversed(generations):
-        labels.update(generation.longest.labels, **generation.longest.ids)
+        record = generation.longest
+        labels |= record.labels
+        labels |= record.ids
     if not ((pid := labels.get("pid", "0")).isdecimal() and len(pid) <= _LONGEST_PID):
         del labels["pid"]
     return labels

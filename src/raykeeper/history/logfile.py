@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from raykeeper.archive.generations import Generation
 from raykeeper.archive.reader import ArchiveReader
@@ -13,8 +15,7 @@ from raykeeper.errors import DamageError
 _FIRST_BLOCK = 64 << 10
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class LogFile:
+class LogFile(Struct, frozen=True, eq=False, gc=False):
     """One archived log, through all of its rotations.
 
     `name` is relative to Ray's logs/ folder. `node` is None for a file that several nodes share.
@@ -26,20 +27,22 @@ class LogFile:
     node: str | None
     place: str  # Names the log directory: its first node, or its host if no node ever started.
     labels: Mapping[str, str]  # What is known of: worker, job, submission, pid and ip.
-    generations: Sequence[Generation] = field(repr=False)
-    reader: ArchiveReader = field(repr=False)
+    generations: Sequence[Generation]
+    reader: ArchiveReader
+    kind: str  # As its name says.
+    size: int
+    modified: float
+
+    def __repr__(self) -> str:
+        return f"LogFile({self.id!r})"
 
     @property
     def id(self) -> str:
         return f"{self.node or self.place}/{self.name}"
 
-    @property
-    def size(self) -> int:
-        return sum(generation.size for generation in self.generations)
-
-    @property
-    def modified(self) -> float:
-        return max([generation.age_order for generation in self.generations])[0]
+    def narrowed_to(self, generations: Sequence[Generation]) -> LogFile:
+        size, modified = extent_of(generations)
+        return replace(self, generations=generations, size=size, modified=modified)
 
     @property
     def paths(self) -> list[str]:
@@ -134,3 +137,10 @@ class LogFile:
                         starts[number] += position + 1
                         return starts
         return starts
+
+
+def extent_of(generations: Sequence[Generation]) -> tuple[int, float]:
+    """Their size, and when they were last written."""
+    if len(generations) == 1 and len(records := generations[0].records) == 1:
+        return records[0].size, records[0].modified
+    return sum(one.size for one in generations), max(one.age_order for one in generations)[0]

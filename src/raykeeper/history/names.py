@@ -14,7 +14,6 @@ from raykeeper.history.record_streams import records_in
 from raykeeper.history.state.run_state import RunState
 from raykeeper.raycompat import tune
 from raykeeper.raycompat.logs import failures
-from raykeeper.raycompat.logs.layout import parse_log_name
 from raykeeper.raycompat.state.schemas import Row
 from raykeeper.records import names
 
@@ -71,8 +70,7 @@ class RunNames:
         return {id: self.by_worker.get(id, WorkerNames()) for id in workers if id} or {
             log.labels["worker"]: WorkerNames()
             for log in (self._logs if sort or not self._state.task_briefs() else [])
-            if parse_log_name(log.name).kind == "worker-output"
-            and f":task_name:{name}\n".encode() in log.sample(4096)
+            if log.kind == "worker-output" and f":task_name:{name}\n".encode() in log.sample(4096)
         }
 
     @cached_property
@@ -148,7 +146,7 @@ class RunNames:
             return
         leaders = {worker for worker, row in self._actors if row["class_name"] in _CONTROLLERS}
         for log in self._logs:
-            kind = parse_log_name(log.name).kind
+            kind = log.kind
             if kind == "driver-output" or (kind == "worker-output" and log.labels["worker"] in leaders):
                 for (ip, pid), rank in failures.ranks_in(_ends_of(log)).items():
                     yield from ((worker, int(rank)) for worker in self._workers_at(ip, pid))

@@ -16,7 +16,6 @@ from raykeeper.history.overview import DirectorySummary
 from raykeeper.history.record_streams import pod_records
 from raykeeper.history.runview import RunView, newest_first
 from raykeeper.history.selection import Kind, Selection
-from raykeeper.raycompat.logs.layout import parse_log_name
 
 LAST = "last"
 SHORTEST_PREFIX = 4
@@ -263,7 +262,7 @@ def _processes(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
             for log in view.open([place])[0].logs if nodes else ():
                 if log.labels.get("pid") == pid and (log.node is None or log.node in nodes):
                     kind: Kind = "worker" if "worker" in log.labels else "node"
-                    if parse_log_name(log.name).kind == "core-driver":
+                    if log.kind == "core-driver":
                         kind = "job"
                     if kind in log.labels:
                         yield _Hit(Selection(kind, log.labels[kind], view, place.sites), True)

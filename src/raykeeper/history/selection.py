@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import os
 import time
@@ -26,7 +25,6 @@ from raykeeper.raycompat.logs.layout import (
     COMMAND_OUT,
     RAY_START_LOG,
     logical_name,
-    parse_log_name,
 )
 from raykeeper.raycompat.state.schemas import Filter, Row, has_ended, schema_of
 
@@ -110,7 +108,7 @@ class Selection:
         ranked = [
             (names.rank, _reading_order(log), log)
             for log in self.files()
-            if parse_log_name(log.name).kind == "worker-output"
+            if log.kind == "worker-output"
             and (names := known.get(log.labels["worker"]))
             and names.rank is not None
         ]
@@ -163,11 +161,11 @@ class Selection:
             ]
         else:
             logs = self.files()
-        if self.kind == "job" and not any(parse_log_name(log.name).kind == "driver-output" for log in logs):
+        if self.kind == "job" and not any(log.kind == "driver-output" for log in logs):
             logs = [*logs, *self._output_of_the_command()]
         errors = [log for log in logs if log.name.endswith(f"/{tune.ERROR}") and self.kind == "name"]
         for kinds in _OUTPUT[self.kind]:
-            if chosen := [log for log in logs if parse_log_name(log.name).kind in kinds]:
+            if chosen := [log for log in logs if log.kind in kinds]:
                 return [*sorted(chosen, key=_reading_order), *errors]
         return errors or [log for log in logs if log.name == RAY_START_LOG]
 
@@ -324,7 +322,7 @@ def matching_part(log: LogFile, pattern: str) -> LogFile | None:
     if matches(log.name):
         return log
     parts = [part for part, path in zip(log.generations, log.paths, strict=True) if matches(path)]
-    return dataclasses.replace(log, generations=parts) if parts else None
+    return log.narrowed_to(parts) if parts else None
 
 
 def _reading_order(log: LogFile) -> tuple[float, str, bool]:

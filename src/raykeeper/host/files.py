@@ -137,6 +137,16 @@ def has_writer(descriptor: int) -> bool | None:
     return False
 
 
+def may_change_size(descriptor: int, size: int) -> bool | None:
+    """Whether a file has another size than that, or a writer. None if its writers cannot be seen."""
+    is_open = has_writer(descriptor)
+    try:
+        # Second, since its writer may write once more and then close it.
+        return os.fstat(descriptor).st_size != size or is_open
+    except OSError:
+        return True
+
+
 def raise_open_file_limit(wanted: int) -> int:
     """Raise the soft limit as far as allowed, up to `wanted`, and give the result."""
     import resource

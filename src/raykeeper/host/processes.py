@@ -16,6 +16,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from raykeeper.host.boot import boot_id, booted_at
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.01
@@ -134,10 +136,9 @@ def cpu_demand(pid: int) -> float:
 
 def pid_space() -> str:
     """Names this boot and PID namespace. A pid that was noted under another name means nothing here."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     first = observe(1)
     # The kernel reuses a namespace's number, but not together with the start time of its first process.
-    return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}/{first.started if first else ''}"
+    return f"{boot_id()}/{os.stat('/proc/self/ns/pid').st_ino}/{first.started if first else ''}"
 
 
 def send(process: Process, signum: int) -> None:
@@ -236,4 +237,4 @@ def _prctl(option: int, value: int) -> None:
 
 def start_time(process: Process) -> float:
     """In seconds since the epoch."""
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + process.started / os.sysconf("SC_CLK_TCK")
+    return booted_at() + process.started / os.sysconf("SC_CLK_TCK")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from dataclasses import dataclass
@@ -19,11 +20,19 @@ from raykeeper.archive.segment import SegmentBuilder
 from raykeeper.collect.logs.tree import TrackedFile
 from raykeeper.host.files import has_writer
 from raykeeper.raycompat.logs.labels import describe_log
-from raykeeper.raycompat.logs.layout import is_finished, is_output, is_rewritten_in_place, logical_name
+from raykeeper.raycompat.logs.layout import (
+    is_finished,
+    is_of_a_process,
+    is_output,
+    is_rewritten_in_place,
+    logical_name,
+)
+from raykeeper.raycompat.logs.routine import is_routine
 
 SNAPSHOT_INTERVAL = 30.0
 # Versions in a row that never grew, after which a file counts as rewritten in place.
 _REWRITES_TO_TELL = 3
+_MOST_ROUTINE = 1 << 20
 _MOST_TRUNCATION_GAPS = 3  # One more then stands for all the rest.
 _TRUNCATED = "It was truncated. Bytes written just before may be missing."
 _TRUNCATED_OFTEN = "It was truncated many times. Bytes written just before each time may be missing."
@@ -73,6 +82,24 @@ class FileFollower:
         stream = self.stream
         waiting = stream.snapshot and stream.size == stream.seen > 0 and not self.file.gone
         return waiting and 0 <= now - self._started_at < SNAPSHOT_INTERVAL
+
+    def has_only_routine_news(self) -> bool:
+        """Whether it has gained nothing but what Ray writes on a timer."""
+        file, stream = self.file, self.stream
+        if (
+            not self.announced
+            or file.gone
+            or file.descriptor is None
+            or escape_path(file.path) != stream.path
+        ):
+            return False
+        if is_rewritten_in_place(stream.name):
+            return True
+        if is_of_a_process(file.path) or file.shrank_to is not None or self.backlog > _MOST_ROUTINE:
+            return False
+        with contextlib.suppress(OSError):
+            return is_routine(os.pread(file.descriptor, self.backlog, stream.size))
+        return False
 
     def take(self, descriptor: int, builder: SegmentBuilder, now: float) -> bool:
         """Add the file's news to a segment while there is room, and say whether that was all of it."""

@@ -16,6 +16,7 @@ from raykeeper.host.memory_pressure import return_free_memory
 PRUNE_CHECK = 180.0
 _SUMMARY_SPACING = 2.0
 _SHORTEST_BEAT, _FLUSHES_A_BEAT = 10.0, 8
+_IDLE_BEAT = 90.0  # On a bucket, after as long without work. Summaries are most of an idle node's bill.
 
 
 class RecorderHousekeeping:
@@ -31,7 +32,8 @@ class RecorderHousekeeping:
         interval: float,
         now: float,
     ) -> None:
-        self.beat = max(_SHORTEST_BEAT, _FLUSHES_A_BEAT * interval)
+        self.beat = self._busy_beat = max(_SHORTEST_BEAT, _FLUSHES_A_BEAT * interval)
+        self._worked_at = now
         self.summary_is_stale = False
         self.pruned = False
         self._store = store
@@ -89,6 +91,10 @@ class RecorderHousekeeping:
             self._merging.start(partial(old.merge, last=True, is_hurried=False))
         self.publish_soon()
 
+    def note_work(self, now: float) -> None:
+        self._worked_at = now
+        self.summary_is_stale |= self.beat > self._busy_beat
+
     def publish_soon(self) -> None:
         self.summary_is_stale, self._published_at = True, None
 
@@ -117,6 +123,8 @@ class RecorderHousekeeping:
         return self._wanted_merge and self._merges.is_due(now, FAN_IN * self._interval)
 
     def _publish(self, now: float) -> None:
+        is_idle = self._store.is_remote and now - self._worked_at > _IDLE_BEAT
+        self.beat = max(self._busy_beat, _IDLE_BEAT if is_idle else 0)
         summary = self._summary_at(now)
         # News comes to all nodes together, as when a job starts. The beats that follow it must not.
         (self._beats.scatter if self.summary_is_stale else self._beats.restart)(now)

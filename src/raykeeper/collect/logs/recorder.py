@@ -20,6 +20,7 @@ from raykeeper.archive.records import (
     WriterRecord,
     unescape_path,
 )
+from raykeeper.archive.segment import SegmentBuilder
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.archive.writer import ArchiveWriter
 from raykeeper.collect.logs.handover import LONG_ABSENCE, HandoverPolicy, HandoverSchedule
@@ -34,7 +35,7 @@ from raykeeper.collect.store_calls import JitteredTimer, StoreCall, StoreCalls
 
 _LONGEST_FIRST_WAIT = 4.0
 _STALLED, _LONG_STALLED = 2.0, 10.0  # Seconds in which the store has not taken a segment.
-_PATIENCE_ON_A_BUCKET = 600.0  # Of records that can wait. There, each segment is a request to pay for.
+_PATIENCE_ON_A_BUCKET = 200.0  # Of routine news. There, each segment is a request to pay for.
 _LONG_BEHIND = 60.0  # Seconds in which it has taken segments too slowly to catch up.
 
 
@@ -68,6 +69,7 @@ class DirectoryRecorder:
         self._store_calls = store_calls
         self._interval = interval
         self._patience = _PATIENCE_ON_A_BUCKET if store.is_remote else 0.0
+        self._appended_at = now
         self._is_pressed = False  # The flush in hand is out of turn.
         self._house = RecorderHousekeeping(
             store, writer, store_calls, self._summary_at, interval=interval, now=now
@@ -314,9 +316,8 @@ class DirectoryRecorder:
         if self._is_successor:
             self.planner.introduce(self._writer.id, taken_over, now)
         self.notes.fill(builder, now)
-        self._left_some = self.planner.has_news(now, last=self.ending) and self.planner.fill(
-            builder, now, last=self.ending
-        )
+        is_due = not self._may_wait(builder, now) and self.planner.has_news(now, last=self.ending)
+        self._left_some = is_due and self.planner.fill(builder, now, last=self.ending)
         behind = self._left_some or self.planner.scan.is_unfinished or self._schedule.is_unsettled
         self.notes.fill_patient(builder, now, 0 if self.ending or self._is_pressed else self._patience)
         was_behind, self._behind, self._flushed_at = self._behind, behind, now
@@ -348,7 +349,16 @@ class DirectoryRecorder:
             self._unstored_size = builder.size_of(
                 {s.id for s in builder.streams if s.channel == FILE_CHANNEL}
             )
+            self._appended_at = now
             self._flushing.start(partial(self._append, parts))
+
+    def _may_wait(self, builder: SegmentBuilder, now: float) -> bool:
+        """Whether the node is idle, and its routine news is not yet worth a request."""
+        is_calm = self._patience and self._writer.flushes and not (builder or self.ending or self._is_pressed)
+        if is_calm and self.planner.has_only_routine_news(now):
+            return 0 <= now - self._appended_at < self._patience
+        self._house.note_work(now)
+        return False
 
     def _append(self, parts: Sequence[bytes]) -> None:
         if self._before_append:
@@ -371,7 +381,7 @@ class DirectoryRecorder:
     def _summary_at(self, now: float) -> SiteSummary:
         life, streams = self._life, list(self.planner.streams())
         self._summarised_at = max(self._summarised_at, life.time if self.saved else max(now, life.time))
-        life = replace(life, time=self._summarised_at)
+        life = replace(life, time=self._summarised_at, beat=self._house.beat)
         if self._full_since:
             seal = self._ending if self._has_given_up else None
             life = replace(life, facts=dict(self.facts), seal=seal, full_since=self._full_since)

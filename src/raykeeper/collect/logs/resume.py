@@ -18,11 +18,13 @@ from raykeeper.archive.stores.location import ensure_archive
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.collect.logs.tree import LogTree
 from raykeeper.collect.state.export_events import stored_export_offsets
+from raykeeper.host.boot import boot_id, booted_at
 from raykeeper.raycompat.logs.labels import describe_log
 from raykeeper.raycompat.logs.layout import logical_name, parse_log_name
 
 _INODE_PART, _HOST_PART = 10, 6
 _MOST_RELATIVES = 16
+_CLOCK_NOISE = 1.0
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ def read_resume_state(
     handover = next((life.handover for life in reader.lives.values() if life.handover), None)
     if any(map(is_successor, reader.writers)) and (handover is None or reader.damage):
         handover = replace(handover or Handover(), settled=0)
+    handover = handover and by_this_clock(handover, boot_id(), booted_at())
     last = max(reader.lives.values(), key=lambda life: life.time, default=None)
     seal = last.seal if last else None
     return ResumeState(
@@ -68,6 +71,16 @@ def read_resume_state(
         sealed=seal is not None,
         ended=seal is not None and seal.reason != STOPPED,
     )
+
+
+def by_this_clock(handover: Handover, boot: str, booted: float) -> Handover:
+    """With `settled` before any file that has come since, even if the clock was set back meanwhile."""
+    if boot != handover.boot:
+        settled = min(handover.settled, int(booted * 1e9))
+    else:
+        step = handover.booted - booted
+        settled = handover.settled - (int(step * 1e9) if step > _CLOCK_NOISE else 0)
+    return replace(handover, settled=max(0, settled), boot=boot, booted=booted)
 
 
 def read_directory(

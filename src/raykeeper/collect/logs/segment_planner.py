@@ -17,6 +17,7 @@ from raykeeper.collect.logs.missed_files import MissedFileCounter, chain_starts,
 from raykeeper.collect.logs.resume import ResumeState, find_stream
 from raykeeper.collect.logs.tree import LogTree, TrackedFile, TreeChanges
 from raykeeper.collect.state.export_events import ExportFileRecorder
+from raykeeper.host.boot import boot_id, booted_at
 from raykeeper.host.files import has_writer
 from raykeeper.raycompat.logs.layout import (
     COMMAND_OUT,
@@ -125,6 +126,11 @@ class SegmentPlanner:
             return True
         return any(last or not follower.is_resting(now) for follower in self._waiting)
 
+    def has_only_routine_news(self, now: float) -> bool:
+        if self._gaps or self._records or any(self._is_spent(file, now, False) for file in self.tree.adrift):
+            return False
+        return all(follower.has_only_routine_news() for follower in self._waiting)
+
     def look(self, now: float, *, closely: bool = False, everywhere: bool = False) -> None:
         """Open new files at once. Writes to open ones can wait for a close look, just before a flush."""
         hints = self.tree.hints
@@ -195,6 +201,8 @@ class SegmentPlanner:
         writes = (earlier.first_write, *(stream.modified for stream in streams))
         return Handover(
             settled=min([self.scan.settled, *unread]),
+            boot=boot_id(),
+            booted=booted_at(),
             files=earlier.files + len(names),
             size=earlier.size + sum(stream.size for stream in streams),
             first_write=min(filter(None, writes), default=0.0),

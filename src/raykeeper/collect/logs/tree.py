@@ -20,9 +20,9 @@ from raykeeper.collect.logs.inotify import ChangeHints, FileArrival, InotifyWatc
 from raykeeper.host.files import (
     NotRegularError,
     birth_ns,
-    has_writer,
     in_folder,
     inode_identity,
+    may_change_size,
     open_folder,
     open_regular,
 )
@@ -438,9 +438,7 @@ def _may_grow(file: TrackedFile) -> bool | None:
     """Whether an open file may come to hold more than was seen. Its name alone does not rule that out."""
     if file.descriptor is None or not is_finished(file.path):
         return True
-    is_open = has_writer(file.descriptor)
-    status = _try_stat(file.descriptor)  # Second, since its writer may write once more and then close it.
-    return status is None or status.st_size != file.size or is_open
+    return may_change_size(file.descriptor, file.size)
 
 
 def _try_stat(descriptor: int) -> os.stat_result | None:

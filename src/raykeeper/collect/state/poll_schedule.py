@@ -197,7 +197,8 @@ class PollSchedule:
         self._asked_at[name] = self._clock()
         if (data := dashboard.document(name)) is not None:
             record = StateRecord(time.time(), self._files.masker.value(data))
-            self._notes.replace(STATE_CHANNEL, f"{DOCUMENTS}/{name}", record)
+            is_idle = self._clock() - self._began > _WARM_UP and not any(self._going.values())
+            self._notes.replace(STATE_CHANNEL, f"{DOCUMENTS}/{name}", record, can_wait=is_idle)
 
     def _failed_tasks(self, dashboard: DashboardClient) -> None:
         self._tasks(dashboard, "FAILED", state="FAILED")

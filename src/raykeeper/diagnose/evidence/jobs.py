@@ -28,7 +28,7 @@ from raykeeper.history.outcomes import (
 from raykeeper.history.runview import RunView
 from raykeeper.history.state.run_state import RunState
 from raykeeper.raycompat.logs import failures
-from raykeeper.raycompat.logs.layout import COMMAND_ERR, COMMAND_OUT, parse_log_name, starter_of
+from raykeeper.raycompat.logs.layout import COMMAND_ERR, COMMAND_OUT, starter_of
 from raykeeper.raycompat.state.placement import asked_at, unplaced_request
 from raykeeper.raycompat.state.tasks import TaskRecord
 
@@ -51,22 +51,20 @@ class JobEvidenceReader:
         self._run = view.key.run
         facts = view.describe().facts
         self._command, self._command_line = end_of_command(facts), facts.get("command", "")
-        outputs = [
-            log for one in directories for log in one.logs if parse_log_name(log.name).kind == "driver-output"
-        ]
+        outputs = [log for one in directories for log in one.logs if log.kind == "driver-output"]
         self._outputs = {log.labels.get("submission") or log.name: log for log in outputs}
         self._supervisors = {
             log.labels.get("submission"): log
             for one in directories
             for log in one.logs
-            if parse_log_name(log.name).kind == "supervisor"
+            if log.kind == "supervisor"
         }
         # Ray's record of a script may lack its start.
         self._starts = {
             log.labels.get("job"): nodes.time_of(one, log.labels.get("started", ""))
             for one in directories
             for log in one.logs
-            if parse_log_name(log.name).kind == "core-driver"
+            if log.kind == "core-driver"
         }
         self._entrypoints = {row["job_id"]: row["entrypoint"] for row in state.rows("jobs").rows}
         self._tasks: dict[str | None, list[TaskRecord]] = defaultdict(list)

@@ -21,7 +21,6 @@ from raykeeper.raycompat.logs.failures import (
     attempts_in,
     failed_environments_in,
 )
-from raykeeper.raycompat.logs.layout import parse_log_name
 from raykeeper.raycompat.state.tasks import TaskRecord, job_of
 
 _NOTICED_WITHIN = 2.0
@@ -39,7 +38,7 @@ def logged_failures(
     unexplained = set(jobs) - {task.job_id for task in recorded if task.error_type == NO_ENVIRONMENT}
     for directory in directories:
         for log in directory.logs:
-            kind = parse_log_name(log.name).kind
+            kind = log.kind
             if kind == "core-driver" and log.labels.get("job") in jobs:
                 yield from _attempts(f"{run} --file {log.name}", log, directory, nodes, known, workers)
             elif kind == "raylet" and unexplained:

@@ -107,7 +107,7 @@ class NodeEvidenceReader:
             logs = [
                 excerpts.lines_with(log, failures.NOTABLE_LINE, DAEMON_TAIL, 25)
                 for log in directory.logs
-                if parse_log_name(log.name).kind in ("raylet", "gcs_server")
+                if log.kind in ("raylet", "gcs_server")
             ]
             yield FailedStart(
                 facts.get("host") or directory.name,
@@ -194,7 +194,7 @@ class NodeEvidenceReader:
             if node := failures.removed_node(event):
                 verdicts[node] = self.said(event)
         for directory in self._directories:
-            for log in (log for log in directory.logs if parse_log_name(log.name).kind == "gcs_server"):
+            for log in (log for log in directory.logs if log.kind == "gcs_server"):
                 found = excerpts.lines_with(log, failures.NODE_DEATH_LINE, _GCS_TAIL, 5000)
                 for index, line in enumerate(found.lines):
                     if node := failures.node_in(line.text):

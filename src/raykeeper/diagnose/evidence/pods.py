@@ -18,7 +18,6 @@ from raykeeper.history.model import Gap
 from raykeeper.history.record_streams import pod_records
 from raykeeper.history.runview import RunView
 from raykeeper.history.state.run_state import RunState
-from raykeeper.raycompat.logs.layout import parse_log_name
 from raykeeper.records.kubernetes import KubeEvent, PodRecords, PodState, PodVisibility
 
 _ROUNDING = 2.0
@@ -67,9 +66,7 @@ def _whereabouts(
     for directory in directories:
         facts = directory.place.facts
         raylets = {
-            log.node: log
-            for log in directory.logs
-            if log.name.endswith(".out") and parse_log_name(log.name).kind == "raylet"
+            log.node: log for log in directory.logs if log.name.endswith(".out") and log.kind == "raylet"
         }
         for node in directory.nodes:
             log = raylets.get(node["id"])

@@ -20,7 +20,6 @@ from raykeeper.history.outcomes import RUN_ENDED, Cutoff, end_row
 from raykeeper.history.overview import summarised_departures
 from raykeeper.history.record_streams import StreamTail, decode_lines
 from raykeeper.raycompat.logs.departures import TABLE, DriverDepartures
-from raykeeper.raycompat.logs.layout import parse_log_name
 from raykeeper.raycompat.logs.line_stamps import LOG_WITH_A_UNIX_TIME, current_utc_offset
 from raykeeper.raycompat.state.events import is_event_log, parse_events, rows_in, submitter_pid
 from raykeeper.raycompat.state.rows_from_logs import actor_class_in, rows_from_log, users_jobs
@@ -31,7 +30,6 @@ from raykeeper.records.state import DOCUMENTS, STATE_CHANNEL, StateRecord
 
 TASKS = msgspec.json.Decoder(TaskRecord)
 
-_TELLING_LABELS = {"workers": ("worker",), "actors": ("actor",), "jobs": ("job", "submission")}
 _FIRST_LINES = 4096
 
 
@@ -146,14 +144,13 @@ class StateReader:
         known = {id_of(kind, row) for row in recorded}
         rows = []
         logs = [log for directory in self.directories for log in directory.logs]
-        telling = _TELLING_LABELS.get(kind, ())
-        for log in (log for log in logs if not log.labels.keys().isdisjoint(telling)):
+        for log in _telling_of(kind, logs):
             for row in (row for about, row in rows_from_log(log.name, log.labels, log.node) if about == kind):
                 if kind == "actors" and row["actor_id"] not in known:
                     row["class_name"] = self._actor_class(log)
                 rows.append(row)
         if kind == "jobs":
-            named = ((log.name, log.labels) for log in logs)
+            named = ((log.name, log.labels) for log in logs if "worker" not in log.labels)
             rows = users_jobs(rows, named, set(map(submitter_pid, self.events())), recorded=bool(recorded))
         return rows + [
             well_typed(row) for event in self.events() for about, row in rows_in(event) if about == kind
@@ -184,7 +181,7 @@ class StateReader:
             event
             for directory in self.directories
             for log in directory.logs
-            if "events/" in log.name and is_event_log(log.name) and log.size
+            if log.size and "events/" in log.name and is_event_log(log.name)
             for event in self._new_events(log, log.node or directory.name)
         ]
         if news:
@@ -217,10 +214,18 @@ class StateReader:
 
     def _actor_class(self, log: LogFile) -> str | None:
         worker = log.labels.get("worker", log.name)
-        is_unread = worker not in self._classes and parse_log_name(log.name).kind == "worker-output"
+        is_unread = worker not in self._classes and log.kind == "worker-output"
         if is_unread and (name := actor_class_in(log.sample(_FIRST_LINES))):
             self._classes[worker] = name
         return self._classes.get(worker)
+
+
+def _telling_of(kind: str, logs: Sequence[LogFile]) -> Iterable[LogFile]:
+    if kind == "workers":  # All of a worker's logs have the same labels.
+        return {(log.place, log.labels["worker"]): log for log in logs if "worker" in log.labels}.values()
+    if kind == "jobs":
+        return [log for log in logs if log.kind == "core-driver" or "submission" in log.labels]
+    return [log for log in logs if "actor" in log.labels] if kind == "actors" else []
 
 
 def departures_in(directories: Iterable[LogDirectory]) -> list[Row]:
@@ -236,7 +241,7 @@ def departures_in(directories: Iterable[LogDirectory]) -> list[Row]:
 def _from_logs(directory: LogDirectory) -> list[Row]:
     found = DriverDepartures()
     for log in directory.logs:
-        if parse_log_name(log.name).kind == "raylet":
+        if log.kind == "raylet":
             # Without all of its end, a driver that left cannot be told from one that was stopped.
             with contextlib.suppress(DamageError):
                 tail = b"".join(log.chunks(log.size - _RAYLET_TAIL))

@@ -6,12 +6,18 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from itertools import zip_longest
 
 from raykeeper.raycompat.logs.json_logs import plain_bytes
-from raykeeper.raycompat.logs.layout import COMMAND_ERR, COMMAND_OUT, is_dashboard_module_log, parse_log_name
+from raykeeper.raycompat.logs.layout import (
+    COMMAND_ERR,
+    COMMAND_OUT,
+    is_dashboard_module_log,
+    is_of_a_process,
+    parse_log_name,
+)
 
 _ID = rb"[0-9a-f]{40,56}"
 _TIME = rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}"
@@ -77,7 +83,10 @@ def tells_of_a_node(name: str) -> bool:
 
 def nodes_in(logs: Iterable[tuple[str, Mapping[str, str]]]) -> list[dict[str, str]]:
     """The nodes that wrote to one directory, in the order they started, from (name, ids and labels)."""
-    logs = list(logs)
+    # Thousands of processes' logs say the same.
+    logs = {
+        (one.get("node"), one.get("ip")) if is_of_a_process(name) else name: (name, one) for name, one in logs
+    }.values()
     parsed = sorted(
         ((parse_log_name(name), labels) for name, labels in logs),
         key=lambda log: (log[0].kind != "raylet", int(log[0].life or 0)),
@@ -101,7 +110,7 @@ def nodes_in(logs: Iterable[tuple[str, Mapping[str, str]]]) -> list[dict[str, st
     return list(nodes.values())
 
 
-def _raylet_pids(logs: Sequence[tuple[str, Mapping[str, str]]], lives: set[str]) -> dict[str, str]:
+def _raylet_pids(logs: Iterable[tuple[str, Mapping[str, str]]], lives: set[str]) -> dict[str, str]:
     """By life. After a raylet that died before its agent started, the logs' numbers no longer pair up."""
     agents = {match[1] or "": labels for name, labels in logs if (match := _AGENT_LOG.fullmatch(name))}
     if agents.keys() != lives:

@@ -10,7 +10,7 @@ from aiohttp import web
 from raykeeper.diagnose.briefs.reading import brief_of
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.selection import Kind, Selection
-from raykeeper.raycompat.logs.layout import COMMAND_OUT, parse_log_name
+from raykeeper.raycompat.logs.layout import COMMAND_OUT
 from raykeeper.server.pages.links import files_url, log_url
 from raykeeper.server.pages.log_text import LogText
 from raykeeper.server.pages.rendering import page
@@ -65,11 +65,8 @@ def machines(run: Selection) -> dict[str, str | None]:
 
 
 def by_interest(logs: Iterable[LogFile]) -> list[LogFile]:
-    def rank(log: LogFile) -> tuple[bool, int, str]:
-        kinds = (*_KINDS_BY_INTEREST, kind := parse_log_name(log.name).kind)
-        return not log.size, kinds.index(kind), log.name
-
-    return sorted(logs, key=rank)
+    ranks = {kind: rank for rank, kind in enumerate(_KINDS_BY_INTEREST)}
+    return sorted(logs, key=lambda log: (not log.size, ranks.get(log.kind, len(ranks)), log.name))
 
 
 def _subject(request: web.Request, run: Selection) -> Selection:
