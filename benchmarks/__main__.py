@@ -89,6 +89,7 @@ def main() -> None:
     for name in names:
         with tempfile.TemporaryDirectory(prefix="raykeeper-bench-") as scratch:
             use_private_environment(Path(scratch))
+            os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed raykeeper has its bytecode.
             try:
                 for what, result in BENCHMARKS[name](Path(scratch)):
                     print(f"{name:10} {what:58} {result}", flush=True)

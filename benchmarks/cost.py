@@ -17,14 +17,14 @@ from raykeeper.archive.reader import ArchiveReader
 from raykeeper.archive.stores.location import open_store
 from raykeeper.archive.stores.protocol import Store
 from tests.testbed.minio import LoopbackMinio
-from tests.testbed.store_proxy import StoreProxy, Traffic
+from tests.testbed.store_proxy import Faults, StoreProxy, Traffic
 from tests.testbed.waiting import wait_until
 
 # S3 Standard in us-east-1, in dollars. Deletes are free.
 _PRICES = {"PUT": 0.005 / 1000, "LIST": 0.005 / 1000, "multipart": 0.005 / 1000, "GET": 0.0004 / 1000}
-_INTERVALS = (4, 15, 60)
-# Whole minutes, since Ray dumps its statistics once a minute.
-_SETTLING, _WINDOW = 30, 120
+_INTERVALS = (4, 15)
+# Seconds to settle, and to count. A node counts as idle after 90 s, and then writes every few minutes.
+_IDLE, _BUSY = (150, 420), (30, 120)
 _RAY = str(Path(sys.executable).with_name("ray"))
 _NODES = {
     "head": ["--head", "--port=6379"],
@@ -67,29 +67,34 @@ def per_node_day(scratch: Path) -> Figures:
                     running("env", endpoint, RAYKEEPER, *collect, "--flush-interval", interval)
                 )
                 watched[node, interval] = proxy, open_store(url)
-        yield from _measure("idle", watched)
+        yield from _measure("idle", watched, *_IDLE)
         with _started([sys.executable, "-c", _WORK], scratch / "driver.out", "step 0"):
-            yield from _measure("busy", watched)
+            yield from _measure("busy", watched, *_BUSY)
+            for proxy, _ in watched.values():
+                proxy.faults = Faults(refuse=1.0)
+            yield from _measure("503 to a busy", watched, 0, _BUSY[1])
 
 
-def _measure(load: str, watched: dict[tuple[str, int], tuple[StoreProxy, Store]]) -> Figures:
-    time.sleep(_SETTLING)
+def _measure(
+    load: str, watched: dict[tuple[str, int], tuple[StoreProxy, Store]], settling: int, window: int
+) -> Figures:
+    time.sleep(settling)
     began = time.time()
     for proxy, _ in watched.values():
         proxy.take_traffic()
-    time.sleep(_WINDOW)
+    time.sleep(window)
     counted = {key: proxy.take_traffic() for key, (proxy, _) in watched.items()}
     for (node, interval), traffic in counted.items():
-        yield f"{load} {node}, --flush-interval {interval}", _a_day_of(traffic)
+        yield f"{load} {node}, --flush-interval {interval}", _a_day_of(traffic, window)
     for node in _NODES:
         changes = _changes(watched[node, _INTERVALS[0]][1], began).most_common(6)
         yield f"{load} {node}: flushes that had news of", ", ".join(f"{name[:30]} {n}" for name, n in changes)
 
 
-def _a_day_of(traffic: Traffic) -> str:
+def _a_day_of(traffic: Traffic, window: int) -> str:
     if not traffic.requests["PUT"]:
         raise RuntimeError("a collector stored nothing")
-    scale = 86_400 / _WINDOW
+    scale = 86_400 / window
     requests = ", ".join(f"{count * scale:,.0f} {kind}" for kind, count in sorted(traffic.requests.items()))
     up, down = (sizes.total() * scale / 1e6 for sizes in (traffic.uploaded, traffic.downloaded))
     dollars = sum(price * traffic.requests[kind] * scale for kind, price in _PRICES.items())

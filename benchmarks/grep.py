@@ -71,9 +71,7 @@ def _record(root: Path, block: bytes, size: int, nodes: int) -> Path:
 
 
 def _grep(root: Path, *arguments: str) -> list[object]:
-    """With compiled bytecode, as an installed raykeeper has."""
-    cached = ["env", "-u", "PYTHONDONTWRITEBYTECODE", f"PYTHONPYCACHEPREFIX={root.parent / 'bytecode'}"]
-    return [*cached, RAYKEEPER, "grep", "--archive", root / "archive", *arguments]
+    return [RAYKEEPER, "grep", "--archive", root / "archive", *arguments]
 
 
 def _side_by_side(commands: list[list[object]], times: int = 7) -> list[Cost]:

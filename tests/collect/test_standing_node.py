@@ -194,6 +194,24 @@ def test_a_file_from_after_the_clock_was_set_back_is_not_taken_for_an_old_one(tm
         node.check()
 
 
+@pytest.mark.parametrize("reboots", [False, True])
+def test_nor_if_that_clock_has_caught_up_before_a_collector_starts(tmp_path, monkeypatch, reboots):
+    with StandingNode(tmp_path, handovers=OFTEN) as node:
+        booted = node.clock.now - 5000
+        monkeypatch.setattr("time.clock_gettime", lambda _: node.clock.now - booted)
+        live_for(node, 8, 600)
+        node.kill()
+        node.clock.now -= 3600
+        booted = node.clock.now if reboots else booted - 3600
+        if reboots:
+            monkeypatch.setattr("raykeeper.collect.logs.resume.boot_id", lambda: "another")
+        node.clock.now += 30
+        node.run_workers(1)
+        node.wait(7200)
+        node.start().stop()
+        node.check()
+
+
 def test_a_copy_that_has_kept_its_old_time_is_stored(tmp_path):
     with StandingNode(tmp_path, handovers=HandoverPolicy(seconds=1)) as node:
         node.wait(0)  # The kernel's clock is then still ahead of the time that it hands over.

@@ -1,5 +1,6 @@
 """The proxy is what the cost figures and the store's faults rest on."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,6 +34,16 @@ def test_requests_and_bytes_are_counted_by_kind(proxy, store):
     assert traffic.requests == {"PUT": 1, "multipart": 4, "GET": 1, "LIST": 1, "DELETE": 1}
     assert (traffic.uploaded["PUT"], traffic.downloaded["GET"]) == (100, 20)
     assert not proxy.take_traffic().requests
+
+
+def test_a_store_that_is_down_gets_each_request_once_until_it_answers(proxy, store):
+    counts = []
+    for faults in (Faults(refuse=1.0), Faults(refuse=1.0), Faults(), Faults(refuse=1.0)):
+        proxy.faults = faults
+        with contextlib.suppress(StoreError):
+            store.put("a", b"x")
+        counts.append(proxy.take_traffic().requests["PUT"])
+    assert counts == [5, 1, 1, 5]
 
 
 @pytest.mark.long

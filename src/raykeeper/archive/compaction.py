@@ -24,7 +24,6 @@ from raykeeper.archive.catalog import (
 )
 from raykeeper.archive.keys import (
     RunKey,
-    SegmentKey,
     gathered_summaries_key,
     is_compactor,
     is_successor,
@@ -143,7 +142,7 @@ class _Site:
         # A writer that died during a merge left the sources beside the result.
         inner = set(self._all) - set(waiting)
         for outer in list(waiting) if inner else ():
-            if (parts := [one for one in inner if _includes(outer.key, one.key)]) and not self._sound(outer):
+            if (parts := [one for one in inner if outer.key.includes(one.key)]) and not self._sound(outer):
                 waiting.remove(outer)
             elif parts:
                 self._delete(parts)
@@ -160,7 +159,7 @@ class _Site:
         keys = [one.key for one in sources]
         writer = new_compactor(max(one.key.writer for one in [*self._all, *sources]))
         covers = [FlushRange(key.writer, key.first, key.last) for key in keys]
-        target = keys[0]._replace(writer=writer, first=1, last=1)
+        target = keys[0]._replace(writer=writer, first=1, last=1, revision="")
         merged = store_merged(self._store, target, list(sources.values()), covers)
         self._tally.add(CompactionResult(written=1, written_size=merged.size))
         self._delete(list(sources))
@@ -183,10 +182,6 @@ class _Site:
         self._tally.add(
             CompactionResult(removed=len(segments), removed_size=sum(one.size for one in segments))
         )
-
-
-def _includes(outer: SegmentKey, inner: SegmentKey) -> bool:
-    return outer.writer == inner.writer and outer.first <= inner.first and inner.last <= outer.last
 
 
 def is_gathered(listed: Sequence[StoreEntry]) -> bool:

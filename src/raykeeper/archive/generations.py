@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from raykeeper.archive.records import Piece, StreamRecord
+from raykeeper.archive.records import Erasure, Piece, StreamRecord
 from raykeeper.archive.segment import Segment
 
 _RECENT_LIVES = 8  # More than one, since generations can have equal times.
@@ -32,7 +32,8 @@ class Generation:
     records: list[StreamRecord] = field(default_factory=list)
     extents: list[Extent] = field(default_factory=list)  # Sorted by offset. They may overlap.
     sites: set[str] = field(default_factory=set)
-    expired: int = 0  # So many of its first bytes have.
+    expired: int = 0  # So many of its first bytes have, or were dropped.
+    erasures: Sequence[Erasure] = ()
 
     @property
     def latest(self) -> StreamRecord:
@@ -49,6 +50,15 @@ class Generation:
     @property
     def kept(self) -> int:
         return self.size - self.expired
+
+    @property
+    def dropped(self) -> int:
+        """So many of its first bytes were, on request."""
+        return max((one.end for one in self.erasures if one.is_dropped), default=0)
+
+    @property
+    def is_dropped(self) -> bool:
+        return any(one.is_dropped and one.end >= self.size for one in self.erasures)
 
     @property
     def seen(self) -> int:

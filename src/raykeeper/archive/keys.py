@@ -21,7 +21,7 @@ _COMPACTOR, _SUCCESSOR = "_c", "_s"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 _EXPIRY = re.compile(r"(\w+)/expired-before\.(\w+)")
-_SEGMENT = re.compile(r"(\w+)/(\w+)/(\d{10})-(\d{10})\.zst")
+_SEGMENT = re.compile(r"(\w+)/(\w+)/(\d{10})-(\d{10})(?:\.(\w+))?\.zst")
 
 
 class RunKey(NamedTuple):
@@ -49,6 +49,10 @@ class RunKey(NamedTuple):
         return f"{self.catalog}/{DELETED_JOB}{name}"
 
     @property
+    def removed_jobs(self) -> str:
+        return f"{self.catalog}/removed-jobs"
+
+    @property
     def tombstone(self) -> str:
         return f"{self.catalog}/{TOMBSTONE}"
 
@@ -61,14 +65,21 @@ class SegmentKey(NamedTuple):
     writer: str
     first: int
     last: int
+    revision: str = ""  # Of a segment from which something was erased. It replaces those that sort before it.
 
     def __str__(self) -> str:
-        return f"{self.run.segments}/{self.site}/{self.writer}/{self.first:010d}-{self.last:010d}.zst"
+        name = f"{self.first:010d}-{self.last:010d}{self.revision and '.'}{self.revision}.zst"
+        return f"{self.run.segments}/{self.site}/{self.writer}/{name}"
+
+    def includes(self, other: SegmentKey) -> bool:
+        return self.writer == other.writer and self.first <= other.first and other.last <= self.last
 
 
 def parse_segment_key(run: RunKey, key: str) -> SegmentKey | None:
     match = _SEGMENT.fullmatch(key, len(run.segments) + 1)
-    return SegmentKey(run, match[1], match[2], int(match[3]), int(match[4])) if match else None
+    return (
+        SegmentKey(run, match[1], match[2], int(match[3]), int(match[4]), match[5] or "") if match else None
+    )
 
 
 def expiry_key(run: RunKey, site: str, first_kept: str) -> str:
@@ -89,6 +100,11 @@ def summary_key(run: RunKey, site: str, writer: str, revision: int) -> str:
 def gathered_summaries_key(run: RunKey) -> str:
     """It sorts after every site, so a listing that misses the summaries that it replaces still meets it."""
     return f"{run.catalog}/summaries.{new_id()}.zst"
+
+
+def revised_summary_key(key: str) -> str:
+    """For an object that replaces this one. No writer would give its own summary that name."""
+    return f"{key.rsplit('.', 2)[0]}.{new_id()}.zst"
 
 
 def writer_of_summary(key: str) -> str | None:

@@ -25,6 +25,13 @@ class RangeSet:
         self._bounds[low:high] = bounds
         return is_new
 
+    def within(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        bounds = self._bounds
+        for at in range(bisect.bisect_right(bounds, start) // 2 * 2, len(bounds), 2):
+            if bounds[at] >= end:
+                return
+            yield max(start, bounds[at]), min(end, bounds[at + 1])
+
     def holes(self, end: int) -> list[tuple[int, int]]:
         """What it lacks between 0 and `end`."""
         bounds = [0, *(min(bound, end) for bound in self._bounds), end]

@@ -21,6 +21,7 @@ from raykeeper.archive.keys import (
 from raykeeper.archive.records import (
     FILE_CHANNEL,
     MAX_FRAME,
+    Erasure,
     FlushRange,
     GapRecord,
     WriterRecord,
@@ -257,6 +258,14 @@ class ArchiveReader:
             for generation in generations
             for record in generation.records
         }
+        erasures: dict[int, list[Erasure]] = defaultdict(list)
+        for erasure in (one for _, segment in intact for one in segment.contents.erased):
+            if erased := self._by_stream.get(erasure.stream):
+                erased.erasures = erasures[id(erased)]
+                erasures[id(erased)].append(erasure)
+                erased.expired = max(
+                    erased.expired, min(erased.size, erasure.end) if erasure.is_dropped else 0
+                )
         lives = [life for _, segment in intact for life in segment.contents.lives]
         self.lives = {life.writer: life for life in sorted(lives, key=lambda life: life.news_order)}
         recorded = dict.fromkeys(gap for _, segment in intact for gap in segment.contents.gaps)

@@ -149,6 +149,15 @@ class FlushRange(Struct, frozen=True, array_like=True):
     last: int
 
 
+class Erasure(Struct, frozen=True, array_like=True):
+    """Bytes of a stream that were erased on request. Unless they were dropped, spaces have their place."""
+
+    stream: str
+    start: Count
+    end: Count
+    is_dropped: bool = False  # Only ever from a stream's start.
+
+
 class SegmentIndex(Struct, frozen=True, omit_defaults=True):
     """The table of contents at the end of a segment."""
 
@@ -158,6 +167,7 @@ class SegmentIndex(Struct, frozen=True, omit_defaults=True):
     gaps: list[GapRecord] = []
     lives: list[WriterRecord] = []
     covers: list[FlushRange] = []  # Flushes of other writers that this segment replaces.
+    erased: list[Erasure] = []
 
 
 class SiteSummary(Struct, frozen=True, omit_defaults=True, kw_only=True):

@@ -15,6 +15,7 @@ from raykeeper import json_codec
 from raykeeper.archive.keys import FORMAT
 from raykeeper.archive.records import (
     MAX_FRAME,
+    Erasure,
     FlushRange,
     FrameRecord,
     GapRecord,
@@ -95,6 +96,7 @@ class SegmentBuilder:
         self.gaps: list[GapRecord] = []
         self.lives: list[WriterRecord] = []
         self.covers: list[FlushRange] = []
+        self.erased: list[Erasure] = []
         self.raw_size = 0
         self.stored_size = 0
         self._frames: list[FrameRecord] = []
@@ -145,7 +147,9 @@ class SegmentBuilder:
     def finish(self, *, tightly: bool = False) -> list[bytes]:
         """`tightly` spends more time on the index, which is much of a short run's size."""
         self._close_shared_frame()
-        contents = SegmentIndex(self._frames, self._pieces, self.streams, self.gaps, self.lives, self.covers)
+        contents = SegmentIndex(
+            self._frames, self._pieces, self.streams, self.gaps, self.lives, self.covers, self.erased
+        )
         index = pack(contents, tightly=tightly)
         header = _SKIPPABLE.pack(_SKIPPABLE_MAGIC, len(index) + _FOOTER.size)
         return [*self.drain(), header + index + _FOOTER.pack(len(index), FORMAT, _FOOTER_MAGIC)]

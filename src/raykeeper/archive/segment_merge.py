@@ -44,7 +44,8 @@ class StoredSegment(NamedTuple):
 def outermost(segments: Iterable[StoredSegment]) -> list[StoredSegment]:
     """Those that no other segment of their writer includes, in the order written."""
     kept: list[StoredSegment] = []
-    for stored in sorted(segments, key=lambda s: (s.key.writer, s.key.first, -s.key.last)):
+    newest_first = sorted(segments, key=lambda s: s.key.revision, reverse=True)
+    for stored in sorted(newest_first, key=lambda s: (s.key.writer, s.key.first, -s.key.last)):
         if not kept or kept[-1].key.writer != stored.key.writer or kept[-1].key.last < stored.key.last:
             kept.append(stored)
     return kept
@@ -128,16 +129,17 @@ def merged_bytes(
     builder.streams = [stream for stream in streams.values() if stream.id not in dropped]
     builder.lives = list(lives.values())
     builder.gaps = list(dict.fromkeys(gap for index in indexes for gap in index.gaps))
+    builder.erased = list(dict.fromkeys(one for index in indexes for one in index.erased))
     builder.covers = _joined([*covers, *(span for index in indexes for span in index.covers)])
 
     window = _SortingWindow({stream.id: stream.name for stream in builder.streams})
     taken: dict[str, RangeSet] = defaultdict(RangeSet)
     for source in sources:
-        by_frame: dict[int, list[Piece]] = defaultdict(list)
-        for piece in source.contents.pieces:
-            if piece.stream not in dropped and taken[piece.stream].add(piece.offset, piece.end):
-                by_frame[piece.frame].append(piece)
-        for number, pieces in sorted(by_frame.items()):
+        for number, pieces in pieces_by_frame(
+            piece
+            for piece in source.contents.pieces
+            if piece.stream not in dropped and taken[piece.stream].add(piece.offset, piece.end)
+        ):
             raw_size = source.contents.frames[number].raw
             if len(pieces) == 1 and pieces[0].length == raw_size >= effort.fine_frame:
                 builder.add_frame(source.stored_frame(store, number), raw_size, pieces)
@@ -148,6 +150,13 @@ def merged_bytes(
             yield from builder.drain()
     window.empty_into(builder)
     yield from builder.finish(tightly=True)
+
+
+def pieces_by_frame(pieces: Iterable[Piece]) -> Sequence[tuple[int, list[Piece]]]:
+    frames: dict[int, list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        frames[piece.frame].append(piece)
+    return sorted(frames.items())
 
 
 def _joined(spans: Iterable[FlushRange]) -> list[FlushRange]:

@@ -17,7 +17,14 @@ from raykeeper.archive.stores.protocol import Store
 from raykeeper.cleanup.proof import equal_up_to, find_refusal
 from raykeeper.collect.logs.recorder import DirectoryRecorder
 from raykeeper.errors import DamageError
-from raykeeper.host.files import has_writer, in_folder, inode_identity, open_folder, open_regular, walk_files
+from raykeeper.host.files import (
+    in_folder,
+    inode_identity,
+    may_change_size,
+    open_folder,
+    open_regular,
+    walk_files,
+)
 from raykeeper.raycompat.logs.layout import is_of_a_process, rotated_path
 
 _DIFFERS = "could not be matched with its copy in the archive"
@@ -95,13 +102,10 @@ class FinishedLogs:
             # In the archive's order, since small files share a frame.
             chosen.sort(key=lambda pair: [(one.segment.key, one.piece.frame) for one in pair[0].extents[:1]])
             for copy, path in chosen:
-                start = self._verified.get(copy.latest.inode, copy.expired if is_first else 0)
-                with contextlib.suppress(FileNotFoundError):
-                    freed += (
-                        self._examine(root, path, reader, copy, start, verified)
-                        if start >= copy.expired
-                        else 0
-                    )
+                start = max(copy.dropped, self._verified.get(copy.latest.inode, copy.expired * is_first))
+                if start >= copy.expired:
+                    with contextlib.suppress(FileNotFoundError):
+                        freed += self._examine(root, path, reader, copy, start, verified)
         if any(places.values()) and freed < taken:  # Some had to stay, so those after them have their turn.
             return freed + self._trim(stint, math.inf)
         if not any(places.values()):  # Otherwise the rest of it waits for the next time.
@@ -126,15 +130,14 @@ class FinishedLogs:
             verified[inode] = copy.size
             if not self._recorder.has_forgotten(path):
                 return 0
-            is_written = has_writer(descriptor)
-            status = os.fstat(descriptor)  # Second, since its writer may write once more and then close it.
-            if is_written is None:
+            if (may_change := may_change_size(descriptor, copy.size)) is None:
                 self._complain(path, _UNSEEN)
-            if is_written is not False or status.st_size != copy.size:
+            if may_change is not False:
                 return 0
+            size = os.fstat(descriptor).st_blocks * 512
             os.unlink(os.path.basename(path), dir_fd=folder)
             del verified[inode]
-            return status.st_blocks * 512
+            return size
 
 
 class _Place(NamedTuple):

@@ -7,8 +7,10 @@ import os
 from pathlib import Path
 
 from raykeeper.archive.catalog import is_pruned
+from raykeeper.archive.erasure import blanked
 from raykeeper.archive.generations import Generation
 from raykeeper.archive.keys import RunKey
+from raykeeper.archive.ranges import RangeSet
 from raykeeper.archive.reader import ArchiveReader
 from raykeeper.archive.records import FILE_CHANNEL, escape_path
 from raykeeper.archive.stores.protocol import Store
@@ -101,9 +103,14 @@ def _is_equal(reader: ArchiveReader, copy: Generation, descriptor: int) -> bool:
 
 
 def equal_up_to(reader: ArchiveReader, copy: Generation, descriptor: int, offset: int) -> int | None:
-    """The end of the copy, if from `offset` on the file has the same bytes."""
+    """The end of the copy, if from `offset` on the file has the same bytes, but for any that were erased."""
+    erased = RangeSet()
+    for erasure in copy.erasures:
+        erased.add(erasure.start, erasure.end)
     for chunk in reader.read(copy, offset):
-        if os.pread(descriptor, len(chunk), offset) != chunk:
+        if blanked(os.pread(descriptor, len(chunk), offset), offset, erased) != blanked(
+            chunk, offset, erased
+        ):
             return None
         offset += len(chunk)
     return offset

@@ -1,4 +1,4 @@
-"""`raykeeper prune`: expires runs by age, count or size."""
+"""`raykeeper prune`: expires runs by age, count or size, or removes one job."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from raykeeper.cli.options.common import archive_option, json_option
+from raykeeper.cli.options.common import archive_option, json_option, within_option
 from raykeeper.cli.options.quantities import DURATION, SIZE
 from raykeeper.cli.options.upkeep import expiry
 from raykeeper.cli.output.reports import print_json, print_table, time_text
@@ -30,7 +30,7 @@ _REASONS = {
 }
 
 
-@click.command("prune", short_help="Expire runs by age, count or size.")
+@click.command("prune", short_help="Expire runs by age, count or size, or remove a job.")
 @click.option("--older-than", type=DURATION, help="Expire runs that ended longer ago, such as 30d.")
 @click.option(
     "--keep-last",
@@ -56,6 +56,8 @@ _REASONS = {
 @click.option(
     "--cluster", metavar="NAME", help="Only this cluster's runs. --max-size then counts only those."
 )
+@click.option("--job", metavar="REF", help="Remove only this job, as when it has printed a secret.")
+@within_option
 @click.option("-y", "--yes", is_flag=True, help="Delete. Without it, only show the plan.")
 @archive_option
 @json_option
@@ -67,23 +69,36 @@ def command(
     silent_for: float,
     expire_live: float | None,
     cluster: str | None,
+    job: str | None,
+    within: str | None,
     yes: bool,
     archive: str | None,
     as_json: bool,
 ) -> None:
-    """Delete whole runs from the archive, for good. A live run loses nothing without --expire-live.
+    """Delete whole runs from the archive, for good. A live run loses nothing without --expire-live or --job.
 
     \b
     Examples:
       raykeeper prune --older-than 30d --keep-failed-for 90d
       raykeeper prune --max-size 500GB --keep-last 3 --yes
       raykeeper prune --expire-live 30d --yes
+      raykeeper prune --job raysubmit_7JqXw --yes
     """
     from raykeeper.archive.keys import check_cluster_name
+    from raykeeper.cli.prune_job import prune_job
     from raykeeper.history.archive import open_archive
     from raykeeper.upkeep.prune import carry_out, plan_pruning
     from raykeeper.upkeep.retention import RetentionPolicy
 
+    if job is not None:
+        if {older_than, keep_last, max_size, keep_failed_for, expire_live} != {None}:
+            raise click.UsageError(
+                "--job removes one job and nothing else. Give the limits in another command."
+            )
+        prune_job(open_archive(archive), job, within or cluster, yes=yes, as_json=as_json)
+        return
+    if within is not None:
+        raise click.UsageError("--in goes with --job. To prune one cluster's runs, give --cluster.")
     limit = None if max_size is None else int(max_size)
     policy = RetentionPolicy(older_than, keep_last, limit, keep_failed_for, silent_for, expire_live)
     store = open_archive(archive).store

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -20,6 +20,8 @@ from raykeeper.archive.records import (
 )
 from raykeeper.archive.segment import SegmentBuilder
 from raykeeper.records.names import ARTIFACT_CHANNEL
+from raykeeper.records.removed_jobs import RemovedJob
+from raykeeper.records.state import STATE_CHANNEL
 
 MOST_WAITING = 8 << 20
 _OVERFLOW = "Records of {} came faster than the archive took them, and some were dropped."
@@ -138,11 +140,15 @@ class RecordBuffer:
         """Begin new streams, so that no record is cut in two when the old ones expire."""
         self._writer, self._streams = writer, {}
 
-    def fill(self, builder: SegmentBuilder, now: float) -> None:
+    def fill(self, builder: SegmentBuilder, now: float, removed: Sequence[RemovedJob] = ()) -> None:
+        """Ray still lists the jobs that were `removed` from the archive."""
         with self._lock:
             lines, latest, gaps = self._lines, self._latest, self._gaps
             self._lines, self._latest, self._gaps = {}, {}, []
             self.waiting = sum(len(line) for waiting in self._patient.values() for line in waiting)
+        for key in [key for key in lines if removed and key[0] == STATE_CHANNEL]:
+            if kept := [line for line in lines.pop(key) if not any(job.owns_record(line) for job in removed)]:
+                lines[key] = kept
         self._write(lines, latest, builder, now)
         builder.gaps += gaps
 

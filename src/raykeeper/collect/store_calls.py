@@ -17,6 +17,7 @@ Spawn = Callable[[Callable[[], None]], object]
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
 _QUICK_TRIES, _FURTHER_PAUSE, _MOST_FURTHER = 120, 4.0, 112.0
 _GIVING_WAY = 1800.0
+_TRIES_OUT_OF_PACE = 3
 _RETRYING = "Ray is not affected. Retrying; its logs wait on this machine."
 _REFUSED = "This will not pass until someone corrects it. Ray is not affected; its logs wait on this machine."
 _PAUSED = "Recording is paused until there is room. Ray's logs wait on this machine."
@@ -34,6 +35,7 @@ class StoreCalls:
         self.chance = chance or random.Random()
         self.finished = threading.Event()  # Set whenever an attempt ends, to wake the loop.
         self.hurry = False
+        self.successes = 0
         self._say = say
         self._failing: dict[StoreCall, str] = {}
         self._refused: dict[StoreCall, str] = {}  # Those of the failing that wait for a person.
@@ -58,6 +60,7 @@ class StoreCalls:
 
     def report(self, call: StoreCall, error: BaseException | None) -> None:
         self._refused.pop(call, None)
+        self.successes += error is None
         if error is not None:
             message = str(error) if isinstance(error, RaykeeperError) else f"Storing logs failed: {error!r}."
             self._has_told_refusal &= bool(self._failing)
@@ -83,6 +86,7 @@ class StoreCall:
     def __init__(self, store_calls: StoreCalls, *, can_wait: bool = False) -> None:
         self.failures = 0
         self.can_wait = can_wait
+        self.pace = 0.0  # Seconds between such calls to a store that works. One that fails gets no more.
         self.found_full_at: float | None = None  # When the last attempt failed, if for want of room.
         self._store_calls = store_calls
         self._work: Callable[[], None] | None = None
@@ -90,6 +94,7 @@ class StoreCall:
         self._ended = False
         self._error: BaseException | None = None
         self._failed_at = 0.0
+        self._successes = 0  # Of all calls, by then.
         self._share = 0.0  # Of the longest pause that is allowed by now.
 
     @property
@@ -112,12 +117,19 @@ class StoreCall:
                 self._work, self.failures = None, 0
                 return True
             self.failures += 1
-            self._failed_at = now
+            self._failed_at, self._successes = now, self._store_calls.successes
             # Jitter keeps a thousand nodes from retrying in step.
             self._share = self._store_calls.chance.uniform(0.25, 1)
-        elif not 0 <= now - self._failed_at < self._share * self._longest_pause():
+        elif (
+            not 0 <= now - self._failed_at < max(self._share * self._longest_pause(), self._shortest_pause())
+        ):
             self._attempt(self._work)
         return False
+
+    def _shortest_pause(self) -> float:
+        calls = self._store_calls
+        is_down = self.failures >= _TRIES_OUT_OF_PACE and calls.successes == self._successes
+        return self.pace * (1 + self._share / 4) if is_down and not calls.hurry else 0.0
 
     def _longest_pause(self) -> float:
         if self._store_calls.hurry:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 
 from raykeeper.archive.catalog import has_tombstone, list_runs, list_traces
+from raykeeper.archive.keys import RunKey
 from raykeeper.archive.stores.location import holds_archive, open_store
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.errors import PrunedError, RaykeeperError, RefError
@@ -15,11 +17,21 @@ from raykeeper.history.refs import LAST, only, resolve, runs_named
 from raykeeper.history.runview import Listing, RunView, each_view, newest_first, newest_view, run_batches
 from raykeeper.history.selection import Selection
 from raykeeper.raycompat.state.schemas import Row
+from raykeeper.records.removed_jobs import RemovedJob, removed_jobs
 
 
 def open_archive(location: str | os.PathLike[str] | None = None) -> Archive:
     """Open a directory or a bucket URL to read. The default is the one that the commands use."""
     return Archive(open_store(location))
+
+
+class RemovedJobError(RefError):
+    """A REF names a job that was removed on request."""
+
+    def __init__(self, run: RunKey, job: RemovedJob) -> None:
+        when = f"{datetime.fromtimestamp(job.time):%Y-%m-%d %H:%M:%S}"
+        super().__init__(f"Job {job.name} was removed from {'/'.join(run)} on request, at {when}.")
+        self.run, self.job = run, job
 
 
 class Archive:
@@ -64,17 +76,27 @@ class Archive:
         ref = ref.strip()
         with contextlib.suppress(UnicodeError):  # In the C locale, an argument's accents come as raw bytes.
             ref = ref.encode(errors="surrogateescape").decode()
+        listing: Listing = {}
         while True:
             try:
-                found = self._find(ref, self.listing(within))
+                found = self._find(ref, listing := self.listing(within))
                 found.view.refresh()  # Also finds the directories that have no summary.
             except PrunedError:
                 continue  # It is not in the next listing.
             except RefError as error:
                 if not error.candidates:
                     self._explain_if_pruned(ref)
+                    self._explain_if_removed(ref, listing)
                 raise
+            if found.kind in ("job", "submission"):
+                self._explain_if_removed(found.id, {found.view.key: listing[found.view.key]}, found)
             return found
+
+    def _explain_if_removed(self, id: str, listing: Listing, found: Selection | None = None) -> None:
+        for key in (key for key in listing if any(one.key == key.removed_jobs for one in listing[key])):
+            for job in removed_jobs(self.store, key):
+                if id in (job.submission, *job.ids) and not (found and found.files()):
+                    raise RemovedJobError(key, job) from None
 
     def _explain_if_pruned(self, ref: str) -> None:
         runs = list_traces(self.store)[0] if "session_" in ref else {}

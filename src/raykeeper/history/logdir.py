@@ -16,7 +16,7 @@ from raykeeper.archive.records import FILE_CHANNEL, unescape_path
 from raykeeper.archive.stores.directory import DirectoryStore
 from raykeeper.archive.stores.protocol import Store, StoreEntry, fetch_each
 from raykeeper.history.logfile import LogFile, extent_of
-from raykeeper.history.model import Gap, Node
+from raykeeper.history.model import ERASED, EXPIRED, Gap, Node
 from raykeeper.history.overview import (
     DirectoryCounts,
     DirectorySummary,
@@ -29,9 +29,9 @@ from raykeeper.raycompat.logs.layout import is_of_a_process, parse_log_name
 from raykeeper.records.names import ARTIFACT_CHANNEL
 
 FEW_PLACES = 16
-EXPIRED = "expired"
 _MOST_IN_PART, _MANY_FILES = 4, 500
 _LONGEST_PID = 10
+_ERASED = "A job was removed on request, so the entries about it are blank."
 _DISK_IS_FULL = (
     "The archive's disk is full, so a collector can store nothing, nor show that it is alive. "
     "If it is, newer output waits on its node until there is room."
@@ -81,6 +81,7 @@ class LogDirectory:
         if self.reader.expired_before:
             until = f"{datetime.fromtimestamp(self.reader.expired_before):%Y-%m-%d %H:%M:%S}"
             gaps.append(Gap(EXPIRED, f"What was recorded before {until} has expired.", node))
+        gaps += [Gap(ERASED, _ERASED, log.node, log.name) for log in self._erased]
         state = self.place.state(time.time())
         if state != "live":
             explained = _explained(recorded)
@@ -135,7 +136,9 @@ class LogDirectory:
 
     def counts(self) -> DirectoryCounts:
         size = sum(log.size for log in self.logs)
-        return DirectoryCounts(len(self.logs), size, sum(gap.reason != EXPIRED for gap in self.gaps()))
+        return DirectoryCounts(
+            len(self.logs), size, sum(gap.reason not in (EXPIRED, ERASED) for gap in self.gaps())
+        )
 
     def backlog(self, logs: Iterable[LogFile]) -> int:
         """Bytes of these logs that a live collector has seen and not stored yet. Later they are a gap."""
@@ -181,6 +184,16 @@ class LogDirectory:
             )
             for name in sorted(found)
         ]
+        self._erased = (
+            [log for log in self.logs if any(part.erasures for part in log.generations)]
+            if any(segment.contents.erased for segment in self.reader.segments)
+            else []
+        )
+        self.dropped_logs = [log for log in self._erased if all(part.is_dropped for part in log.generations)]
+        if dropped := set(self.dropped_logs):
+            self.logs, self._erased = (
+                [log for log in logs if log not in dropped] for logs in (self.logs, self._erased)
+            )
         self._last_write = max((log.modified for log in self.logs), default=0.0)
         self._odd = [log for log in self.logs if not _is_plain(log)]
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 # "silent": its collector stopped without a seal. The machine died, or is cut off from the archive.
 State = Literal["live", "ended", "silent"]
+EXPIRED, ERASED = "expired", "erased"  # The reasons of gaps that were asked for.
 
 
 @dataclass(frozen=True)

@@ -118,14 +118,18 @@ class DirectorySummary:
         known = [*self.ids(kind), *(p for one in self.heard for p in one.summary.prefixes.get(kind, ()))]
         return any(start.startswith(prefix) or prefix.startswith(start) for prefix in known)
 
-    def state(self, now: float) -> State:
-        last = self.heard[-1]
-        seal = last.summary.life.seal
-        beating = [
+    def beating(self, now: float) -> list[ReceivedSummary]:
+        """The summaries whose writers have neither sealed nor missed their beats."""
+        return [
             one
             for one in self.heard
             if not one.summary.life.seal and now - one.at <= BEATS_TO_SILENCE * one.summary.life.beat
         ]
+
+    def state(self, now: float) -> State:
+        last = self.heard[-1]
+        seal = last.summary.life.seal
+        beating = self.beating(now)
         if seal is None:
             return "live" if beating else "silent"
         # A writer that was last heard before the sealed one began was its predecessor, not its companion.

@@ -53,6 +53,7 @@ from raykeeper.raycompat.logs.layout import (
 )
 from raykeeper.raycompat.logs.line_stamps import LOG_WITH_A_UNIX_TIME, last_stamp, utc_offset
 from raykeeper.raycompat.logs.stderr_logging import NO_LOG_FILES, UNLOGGED, has_run_a_raylet, lacks_raylet_log
+from raykeeper.records.removed_jobs import removed_jobs
 from raykeeper.records.state import STATE_CHANNEL
 from raykeeper.version import VERSION
 
@@ -197,7 +198,7 @@ def _agree(reader: ArchiveReader, generation: Generation, descriptor: int, size:
 
 def _is_intact(reader: ArchiveReader, generation: Generation) -> bool:
     try:
-        return sum(map(len, reader.read(generation))) == generation.size
+        return sum(map(len, reader.read(generation))) == generation.size - generation.dropped
     except DamageError:
         return False
 
@@ -222,6 +223,7 @@ class _Import:
         self._modified: dict[str, int] = {}  # Of each log's newest file so far.
         self._lost_starts: dict[str, GapRecord] = {}  # By log, until one of its files turns out to be stored.
         self._export_recorder = ExportFileRecorder(tree, writer.id)
+        self._export_recorder.digest.removed = removed_jobs(writer.link, writer.run)
         self._export_recorder.done_before = stored_export_offsets(reader)
 
     def declare(self, reason: str, detail: str, path: str) -> None:

@@ -136,7 +136,7 @@ def _observe(
         (
             e.modified
             for e in segments
-            if (k := parse_segment_key(view.key, e.key)) and not is_compactor(k.writer)
+            if (k := parse_segment_key(view.key, e.key)) and not (is_compactor(k.writer) or k.revision)
         ),
         default=0.0,
     )

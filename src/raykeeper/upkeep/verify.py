@@ -141,7 +141,7 @@ def _inspect(store: Store, task: _Task) -> _Inspected:
         Damage(*task.run, problem, node) for problem in dict.fromkeys([*reader.damage, *faults.values()])
     ]
     segments = [(segment.key, segment.size) for segment in reader.segments]
-    return _Inspected(task, segments, len(directory.logs), len(directory.gaps()), damage)
+    return _Inspected(task, segments, len(directory.logs), directory.counts().gaps, damage)
 
 
 def _check_contents(

@@ -8,6 +8,7 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 VENDORS = {"s": "AWS", "g": "GOOGLE", "a": "AZURE"}  # By a URL's first letter.
 _MOST_CORRECTIONS = 3
+# Brief: writers retry for ever with their own backoff, and readers have someone waiting.
+_RETRIES, _RETRY_TIME = 4, timedelta(seconds=15)
 _LEAST_PATIENCE, _MOST_PATIENCE, _PATIENCE_STEP = 30.0, 1920.0, 4
 _WRONG_REGION = re.compile(
     r"without LOCATION|incorrectly configured region"
@@ -87,6 +90,7 @@ class BucketConnection:
     def __init__(self, url: str, build: Callable[..., ObjectStore]) -> None:
         self.patience = _LEAST_PATIENCE  # Seconds for which a request may wait for the store's next byte.
         self._url = url
+        self._is_down = False  # Until it answers, each request is made only once.
         self._build = build
         self._lock = threading.Lock()
         self._region: str | None = None
@@ -107,16 +111,21 @@ class BucketConnection:
             client = self._ready()
             grant = client.credentials and client.credentials.grant
             try:
-                return request(client.store)
+                result = request(client.store)
             except (exceptions.BaseError, OSError) as error:
+                is_down = isinstance(error, exceptions.GenericError)
                 if client.credentials and _WRONG_CREDENTIALS.search(str(error)):
                     client.credentials.doubt()
                     is_corrected = client.credentials.grant != grant
                 else:
                     is_corrected = self._correct(client, str(error))
                 if not (is_corrected and repeats):
+                    self._set_down(is_down)
                     raise
                 repeats -= 1
+            else:
+                self._set_down(False)
+                return result
 
     def wait_longer(self, than: float) -> bool:
         """False if that was the longest already."""
@@ -132,6 +141,12 @@ class BucketConnection:
         with self._lock, contextlib.suppress(StoreRefusedError, UsageError):
             if seconds != self.patience:
                 self.patience = seconds
+                self._connect()
+
+    def _set_down(self, is_down: bool) -> None:
+        with self._lock, contextlib.suppress(StoreRefusedError, UsageError):
+            if is_down != self._is_down:
+                self._is_down = is_down
                 self._connect()
 
     def _ready(self) -> _Client:
@@ -155,6 +170,7 @@ class BucketConnection:
             config={**access.settings, **self._learned},
             client_options=_client_options(self._url, access, os.environ, self.patience),
             credential_provider=credentials,
+            retry_config={"max_retries": 0 if self._is_down else _RETRIES, "retry_timeout": _RETRY_TIME},
         )
         self._client = _Client(store, access, credentials)
         return self._client

@@ -8,7 +8,6 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import obstore
@@ -30,12 +29,10 @@ from raykeeper.errors import (
 )
 
 if TYPE_CHECKING:
-    from obstore.store import ObjectStore, RetryConfig
+    from obstore.store import ObjectStore
 
 _Result = TypeVar("_Result")
 _PART_SIZE = 5 << 20
-# Brief: writers retry for ever with their own backoff, and readers have someone waiting.
-_RETRIES: RetryConfig = {"max_retries": 4, "retry_timeout": timedelta(seconds=15)}
 _SENT_VARIABLE = re.compile(
     r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|(SESSION_|CONTAINER_AUTHORIZATION_)?TOKEN|(DEFAULT_)?REGION)"
     r"|GOOGLE_BEARER_TOKEN|AZURE_(STORAGE_(TOKEN|ACCOUNT_NAME|(ACCOUNT|ACCESS|MASTER)_KEY)|FABRIC_SESSION_TOKEN)"
@@ -62,11 +59,7 @@ class BucketStore:
 
     def _build(self, **options: Any) -> ObjectStore:
         try:
-            return from_url(
-                self.location,
-                retry_config=_RETRIES,
-                **options,
-            )
+            return from_url(self.location, **options)
         except (exceptions.BaseError, ValueError) as error:
             # Even an endpoint without TLS needs them.
             lacks_certificates = "No CA certificates" in str(error)

@@ -64,6 +64,9 @@ def note_choice_of_run(selection: Selection, within: str | None) -> None:
 
 
 def note_gaps(gaps: Sequence[object]) -> None:
+    if len(erased := [gap for gap in gaps if getattr(gap, "reason", "") == "erased"]) > 1:
+        summary = f"A job was removed on request, so the entries about it in {len(erased)} logs are blank."
+        gaps = [*(gap for gap in gaps if getattr(gap, "reason", "") != "erased"), summary]
     for gap in gaps[:_MOST_NOTES]:
         say(f"Gap: {one_line(str(gap))}")
     if len(gaps) > _MOST_NOTES:

@@ -1,8 +1,8 @@
-"""What a recorder does besides flushing: summaries, merges, and asking whether its run was pruned."""
+"""What a recorder does besides flushing: summaries, merges, and asking what has been deleted of its run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from raykeeper.archive.catalog import is_pruned
@@ -12,8 +12,10 @@ from raykeeper.archive.stores.protocol import Store
 from raykeeper.archive.writer import ArchiveWriter
 from raykeeper.collect.store_calls import JitteredTimer, StoreCall, StoreCalls
 from raykeeper.host.memory_pressure import return_free_memory
+from raykeeper.records.removed_jobs import RemovedJob, removed_jobs
 
 PRUNE_CHECK = 180.0
+_REMOVAL_CHECK, _REMOVAL_CHECK_ON_A_BUCKET = 5.0, 45.0
 _SUMMARY_SPACING = 2.0
 _SHORTEST_BEAT, _FLUSHES_A_BEAT = 10.0, 8
 _IDLE_BEAT = 90.0  # On a bucket, after as long without work. Summaries are most of an idle node's bill.
@@ -36,6 +38,8 @@ class RecorderHousekeeping:
         self._worked_at = now
         self.summary_is_stale = False
         self.pruned = False
+        self.removed: Sequence[RemovedJob] = ()
+        self._knows_jobs = False
         self._store = store
         self._writer = writer
         self._store_calls = store_calls
@@ -48,6 +52,7 @@ class RecorderHousekeeping:
         )
         self._beats, self._merges, self._checks = (JitteredTimer(store_calls.chance, now) for _ in range(3))
         self._checks.scatter(now)
+        self._removal_checks = JitteredTimer(store_calls.chance, now)
         self._published_at: float | None = None
         self._wanted_merge = False
         self._planned_for: int | None = (
@@ -80,6 +85,10 @@ class RecorderHousekeeping:
         if self._checking.idle and self._checks.is_due(now, PRUNE_CHECK):
             self._checks.restart(now)
             self._checking.start(self._check)
+        pause = _REMOVAL_CHECK_ON_A_BUCKET if self._store.is_remote else _REMOVAL_CHECK
+        if self._checking.idle and self._knows_jobs and self._removal_checks.is_due(now, pause):
+            self._removal_checks.restart(now)
+            self._checking.start(self._check_removals)
 
     @property
     def may_hand_over(self) -> bool:
@@ -90,6 +99,9 @@ class RecorderHousekeeping:
         if self._merging.idle:
             self._merging.start(partial(old.merge, last=True, is_hurried=False))
         self.publish_soon()
+
+    def is_idle(self, now: float) -> bool:
+        return self._store.is_remote and now - self._worked_at > _IDLE_BEAT
 
     def note_work(self, now: float) -> None:
         self._worked_at = now
@@ -123,9 +135,10 @@ class RecorderHousekeeping:
         return self._wanted_merge and self._merges.is_due(now, FAN_IN * self._interval)
 
     def _publish(self, now: float) -> None:
-        is_idle = self._store.is_remote and now - self._worked_at > _IDLE_BEAT
-        self.beat = max(self._busy_beat, _IDLE_BEAT if is_idle else 0)
+        self.beat = self._publishing.pace = max(self._busy_beat, _IDLE_BEAT if self.is_idle(now) else 0)
         summary = self._summary_at(now)
+        is_head = any(node.get("role") == "head" for node in summary.life.nodes)
+        self._knows_jobs = is_head or bool(summary.tables.get("jobs"))
         # News comes to all nodes together, as when a job starts. The beats that follow it must not.
         (self._beats.scatter if self.summary_is_stale else self._beats.restart)(now)
         self._published_at, self.summary_is_stale = now, False
@@ -134,3 +147,6 @@ class RecorderHousekeeping:
 
     def _check(self) -> None:
         self.pruned |= is_pruned(self._store, self._writer.run)
+
+    def _check_removals(self) -> None:
+        self.removed = removed_jobs(self._store, self._writer.run)

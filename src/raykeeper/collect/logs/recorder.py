@@ -167,6 +167,11 @@ class DirectoryRecorder:
             is_stalled = now - self.progress_at > _LONG_STALLED or now - self.stored_at > _LONG_BEHIND
             if is_stalled and not self._flushing.idle:
                 self.planner.shed_deleted_files(now)
+            if self._flushing.failures:
+                is_idle = (
+                    self._house.is_idle(now) and not self.notes and self.planner.has_only_routine_news(now)
+                )
+                self._flushing.pace = self._patience if is_idle and self._has_resumed else self._interval
         else:
             due = False
         # A flush out of turn leaves the pace alone: its cause may have struck every node at once.
@@ -271,6 +276,7 @@ class DirectoryRecorder:
             self._house.pruned = self._sealed = self._tidied = True
             return
         self._was_sealed, self.gaps = resumed.sealed, len(resumed.gaps) + len(resumed.doubts)
+        self._house.removed = resumed.removed
         self.planner.resume(resumed, now)
         self.node_list.learn(self.planner.streams())
         if resumed.handover:
@@ -315,7 +321,7 @@ class DirectoryRecorder:
         builder, taken_over = self._writer.new_segment(), self._writer.new_segment()
         if self._is_successor:
             self.planner.introduce(self._writer.id, taken_over, now)
-        self.notes.fill(builder, now)
+        self.notes.fill(builder, now, self._house.removed)
         is_due = not self._may_wait(builder, now) and self.planner.has_news(now, last=self.ending)
         self._left_some = is_due and self.planner.fill(builder, now, last=self.ending)
         behind = self._left_some or self.planner.scan.is_unfinished or self._schedule.is_unsettled
@@ -367,12 +373,14 @@ class DirectoryRecorder:
         self._before_append = None
 
     def _keep_house(self, now: float) -> None:
-        house = self._house
+        house, digest = self._house, self.planner.export_recorder.digest
+        if digest.removed != house.removed:
+            digest.removed, digest.changed = house.removed, True
         is_paused = self._full_since and self._has_resumed
         if not (self._writer.flushes or is_paused) or self._tidied:
             return
         if is_paused or not self._sealed:
-            house.summary_is_stale |= self.planner.export_recorder.digest.changed
+            house.summary_is_stale |= digest.changed
             house.step(now, may_merge=not self.ending and not is_paused)
         elif self.saved and house.idle:
             house.finish(now)

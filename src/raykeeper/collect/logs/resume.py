@@ -21,6 +21,7 @@ from raykeeper.collect.state.export_events import stored_export_offsets
 from raykeeper.host.boot import boot_id, booted_at
 from raykeeper.raycompat.logs.labels import describe_log
 from raykeeper.raycompat.logs.layout import logical_name, parse_log_name
+from raykeeper.records.removed_jobs import RemovedJob, removed_jobs
 
 _INODE_PART, _HOST_PART = 10, 6
 _MOST_RELATIVES = 16
@@ -39,6 +40,7 @@ class ResumeState:
     export_offsets: dict[str, int] = field(default_factory=dict)
     handover: Handover | None = None  # The latest, with the gaps since then added.
     last_writer: str = ""
+    removed: Sequence[RemovedJob] = ()
     sealed: bool = False
     ended: bool = False  # Sealed because nothing was writing any more.
 
@@ -68,6 +70,7 @@ def read_resume_state(
         export_offsets=stored_export_offsets(reader),
         handover=handover and replace(handover, gaps=handover.gaps + len(reader.gaps)),
         last_writer=max(reader.writers, default=""),
+        removed=removed_jobs(store, run),
         sealed=seal is not None,
         ended=seal is not None and seal.reason != STOPPED,
     )

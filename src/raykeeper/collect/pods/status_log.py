@@ -12,6 +12,7 @@ from raykeeper.collect.store_calls import StoreCall, StoreCalls
 from raykeeper.records.collector_status import INTERVAL, CollectorStatus
 
 _STALE = 2 * INTERVAL  # With no write for this long, a request hangs.
+_IDLE = 100.0  # An idle recorder writes more often than this, so a probe would only add to the bill.
 _SPACING, _FIRST_SEGMENT = 2.0, 15.0
 
 
@@ -43,7 +44,7 @@ class StatusLog:
             wrote_at = now
         self._wrote_at = max(self._wrote_at, wrote_at)
         self._has_seen_ray |= bool(progress.sessions)
-        if self._probing.idle and not 0 <= now - self._wrote_at < INTERVAL:
+        if self._probing.idle and not 0 <= now - self._wrote_at < (_IDLE if progress.sessions else INTERVAL):
             self._probing.start(self._probe)
         # A probe says nothing of a session whose first segment hangs.
         is_stuck = bool(progress.sessions) and not self._has_stored_logs and progress.lag > _FIRST_SEGMENT

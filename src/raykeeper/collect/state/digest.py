@@ -18,6 +18,7 @@ from raykeeper.raycompat.state.jobs import brief_job
 from raykeeper.raycompat.state.rows_from_logs import drivers_in, rows_from_log, users_jobs
 from raykeeper.raycompat.state.schemas import Row, fold, has_ended, id_of, well_typed
 from raykeeper.records.gpus import FAULTS_TABLE, GpuEvent
+from raykeeper.records.removed_jobs import RemovedJob, without_jobs
 from raykeeper.records.witness import EXITS, ProcessExit
 
 MOST_JOBS = 5000
@@ -46,6 +47,7 @@ class StateDigest:
 
     def __init__(self) -> None:
         self.changed = False  # The jobs or their nodes have, since the last summary.
+        self.removed: Sequence[RemovedJob] = ()
         self._lock = threading.Lock()
         self._prefixes = {kind: IdPrefixes() for kind in ("task", "actor", "lease")}
         self._jobs: dict[str, Row] = {}
@@ -125,7 +127,7 @@ class StateDigest:
         more = {departures.DRIVERS_TABLE: drivers[-MOST_JOBS:], departures.DEAD_NODES_TABLE: dead_nodes}
         more[FAULTS_TABLE] = gpu_faults
         tables |= {name: rows for name, rows in more.items() if rows}
-        return replace(summary, prefixes=prefixes, tables=tables)
+        return without_jobs(replace(summary, prefixes=prefixes, tables=tables), self.removed)
 
 
 def _logs_of_jobs(streams: Sequence[StreamRecord]) -> dict[str, dict[str, str]]:

@@ -57,6 +57,10 @@ def keep_here(name: str, causes: Causes) -> None:
         write_atomically(_folder() / name, json_codec.encode_lossy(causes))
 
 
+def forget_all_here() -> None:
+    shutil.rmtree(_folder().parent, ignore_errors=True)
+
+
 def keep_in_archive(view: RunView, name: str, causes: Causes) -> None:
     view.store.put(view.key.causes(name), json_codec.encode_lossy(causes))
 

@@ -1,0 +1,122 @@
+"""Erases bytes from segments, by storing a revision of each and then deleting what that replaces.
+
+Every offset stays as it was, so a writer that goes on with a stream need not know.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from raykeeper.archive.catalog import delete_all
+from raykeeper.archive.keys import RunKey, new_id, parse_segment_key
+from raykeeper.archive.ranges import RangeSet
+from raykeeper.archive.records import Erasure, Piece
+from raykeeper.archive.segment import Segment, SegmentBuilder, read_segment
+from raykeeper.archive.segment_merge import StoredSegment, outermost, pieces_by_frame
+from raykeeper.archive.stores.protocol import Store, repeat_while_slow
+
+_TO_SPACES = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256))
+
+
+def blanked(data: bytes, offset: int, ranges: RangeSet) -> bytes:
+    """Bytes from that offset of a stream, with spaces in those ranges. Lines keep their numbers."""
+    parts, at = [], 0
+    for start, end in ranges.within(offset, offset + len(data)):
+        parts += [data[at : start - offset], data[start - offset : end - offset].translate(_TO_SPACES)]
+        at = end - offset
+    return b"".join([*parts, data[at:]]) if parts else data
+
+
+class ErasureSet:
+    """What is to be erased from one log directory."""
+
+    def __init__(self, erasures: Iterable[Erasure]) -> None:
+        self._dropped: dict[str, int] = {}
+        self._blanks: dict[str, RangeSet] = defaultdict(RangeSet)
+        for one in erasures:
+            if one.is_dropped:
+                self._dropped[one.stream] = max(one.end, self._dropped.get(one.stream, 0))
+            else:
+                self._blanks[one.stream].add(one.start, one.end)
+
+    def changes(self, store: Store, segment: Segment) -> bool:
+        """By the segment's bytes, since a merge can join what has been erased to what has not."""
+        index = segment.contents
+        if not {one for one in self._concerning(segment) if one.is_dropped} <= set(index.erased):
+            return True
+        for number, pieces in pieces_by_frame(filter(self._touches, index.pieces)):
+            frame = segment.frame(store, number)
+            if any(
+                self._kept(piece, frame)[1] != frame[piece.at : piece.at + piece.length] for piece in pieces
+            ):
+                return True
+        return False
+
+    def revised(self, store: Store, segment: Segment) -> Iterator[bytes]:
+        index, builder = segment.contents, SegmentBuilder()
+        builder.streams, builder.gaps, builder.lives = index.streams, index.gaps, index.lives
+        builder.covers = index.covers
+        builder.erased = list(dict.fromkeys([*index.erased, *self._concerning(segment)]))
+        for number, pieces in pieces_by_frame(index.pieces):
+            if any(map(self._touches, pieces)):
+                frame = segment.frame(store, number)
+                for piece in pieces:
+                    if (kept := self._kept(piece, frame))[1]:
+                        builder.add(piece.stream, *kept, piece.marks)
+            else:
+                builder.add_frame(segment.stored_frame(store, number), index.frames[number].raw, pieces)
+            yield from builder.drain()
+        yield from builder.finish(tightly=True)
+
+    def _concerning(self, segment: Segment) -> Iterator[Erasure]:
+        index = segment.contents
+        streams = {*(one.id for one in index.streams), *(one.stream for one in index.pieces)}
+        yield from (Erasure(id, 0, self._dropped[id], True) for id in sorted(streams & self._dropped.keys()))
+        for piece in (one for one in index.pieces if one.stream in self._blanks):
+            ranges = self._blanks[piece.stream].within(piece.offset, piece.end)
+            yield from (Erasure(piece.stream, *one) for one in ranges)
+
+    def _touches(self, piece: Piece) -> bool:
+        if piece.offset < self._dropped.get(piece.stream, 0):
+            return True
+        return piece.stream in self._blanks and any(
+            self._blanks[piece.stream].within(piece.offset, piece.end)
+        )
+
+    def _kept(self, piece: Piece, frame: bytes) -> tuple[int, bytes]:
+        start = max(piece.offset, self._dropped.get(piece.stream, 0))
+        data = frame[piece.at + start - piece.offset : piece.at + piece.length]
+        return start, blanked(
+            data, start, self._blanks[piece.stream]
+        ) if piece.stream in self._blanks else data
+
+
+def revise(store: Store, run: RunKey, segment: Segment, erasures: ErasureSet) -> None:
+    """Store a revision. Readers take that from now on, and `superseded` has the original."""
+    if key := parse_segment_key(run, segment.key):
+        name = str(key._replace(revision=new_id(key.revision)))
+        repeat_while_slow(lambda: store.put(name, erasures.revised(store, segment)))
+
+
+def superseded(store: Store, run: RunKey, site: str) -> dict[StoredSegment, list[str]]:
+    """The keys of the segments that no reader opens, under the one that includes them."""
+    stored = [
+        StoredSegment(key, entry.size)
+        for entry in store.entries(f"{run.segments}/{site}")
+        if (key := parse_segment_key(run, entry.key))
+    ]
+    outer = outermost(stored)
+    inner = set(stored).difference(outer)
+    return {
+        one: parts
+        for one in outer
+        if (parts := [str(part.key) for part in inner if one.key.includes(part.key)])
+    }
+
+
+def delete_superseded(store: Store, run: RunKey, site: str) -> None:
+    """Each only once what replaces it has been read back."""
+    for outer, parts in superseded(store, run, site).items():
+        read_segment(store, str(outer.key), outer.size).check_frames(store)
+        delete_all(store, parts)

@@ -1,0 +1,61 @@
+"""`raykeeper prune --job`: removes one job from its run."""
+
+from __future__ import annotations
+
+import time
+
+from raykeeper.cli.output.reports import print_json, print_table
+from raykeeper.cli.output.terminal import ProgressLine, say
+from raykeeper.diagnose.briefs.cache import forget_all_here
+from raykeeper.history.archive import Archive, RemovedJobError
+from raykeeper.host.escapes import one_line
+from raykeeper.upkeep.job_removal import RemovalPlan, job_to_remove, plan_removal, remove_job
+from raykeeper.wording import counted, size_text
+
+_ELSEWHERE = (
+    "Ray's own copies stay, on its nodes' disks and in a live dashboard, and so do exports and bundles. "
+    "Change any secret that it printed."
+)
+
+
+def prune_job(archive: Archive, ref: str, within: str | None, *, yes: bool, as_json: bool) -> None:
+    try:
+        selection = archive.find(ref, within)
+        run, job = selection.view.key, job_to_remove(selection, time.time())
+    except RemovedJobError as earlier:
+        run, job = earlier.run, earlier.job
+    plan = plan_removal(archive.store, run, job)
+    if yes:
+        with ProgressLine() as progress:
+            progress.show(f"Removing job {one_line(job.name)}. In a live run, this can take a minute.")
+            remove_job(archive.store, run, job)
+        forget_all_here()
+    if as_json:
+        ids = {"cluster": run.cluster, "run": run.run, "jobs": job.ids, "submission": job.submission or None}
+        counts = {"files": plan.files, "size": plan.size, "entries": plan.entries, "records": plan.records}
+        print_json({"done": yes, **ids, **counts})
+    elif rows := _rows(plan):
+        print_table(("ACTION", "WHAT", "WHERE"), rows)
+    say(one_line(_outcome(plan, done=yes)))
+    if plan.absent:
+        hosts = one_line(", ".join(plan.absent[:5]))
+        say(f"The collectors on {hosts} are silent. If they come back and store more of it, run this again.")
+
+
+def _rows(plan: RemovalPlan) -> list[tuple[str, str, str]]:
+    own = "its own, and the whole output of `run`'s command" if plan.job.is_of_the_command else "its own"
+    rows = [("delete", f"{counted(plan.files, 'log')} ({size_text(plan.size)})", own)] if plan.files else []
+    rows += [
+        ("blank", f"{count} {'entry' if count == 1 else 'entries'}", name)
+        for name, count in sorted(plan.entries.items())
+    ]
+    return rows + [("delete", counted(plan.records, "record"), "Ray's state")] * bool(plan.records)
+
+
+def _outcome(plan: RemovalPlan, *, done: bool) -> str:
+    job, run = plan.job.name, "/".join(plan.run)
+    if not plan.objects:
+        return f"Nothing of job {job} is left in {run}."
+    if done:
+        return f"Removed job {job} from {run}. {_ELSEWHERE}"
+    return f"Would remove job {job} from {run}. Nothing has been deleted. Add --yes to do it."

@@ -1,0 +1,72 @@
+"""The jobs that were removed from a run on request, of which nothing is to be recorded again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from raykeeper.archive.keys import RunKey
+from raykeeper.archive.records import SiteSummary
+from raykeeper.archive.stores.protocol import Store
+from raykeeper.errors import MissingObjectError
+
+
+class RemovedJob(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """A job or a submission, and when it was removed."""
+
+    time: float
+    ids: tuple[str, ...] = ()  # A submission may have run no driver, or several.
+    submission: str = ""
+    started: float = 0.0
+    ended: float = 0.0
+    is_of_the_command: bool = False  # It printed to the output of `run`'s command.
+
+    @property
+    def name(self) -> str:
+        return self.submission or self.ids[0]
+
+    def owns(self, row: Mapping[str, Any]) -> bool:
+        """Whether a row of Ray's state is of this job, or quotes one of its actors."""
+        if self.submission and row.get("submission_id") == self.submission:
+            return (row.get("start_time") or 0) <= self.ended * 1000 + 1  # Ray lets the id be used again.
+        ids = (row.get(key) or "" for key in ("job_id", "creator_job_id", "task_id", "actor_id"))
+        return any(id.endswith(self.ids) for id in ids) or any(
+            f"{id}, repr=" in (row.get("exit_detail") or "") for id in self.ids
+        )
+
+    def owns_record(self, line: bytes) -> bool:
+        """Of a line on the channel `state`."""
+        if not self.submission and not any(id.encode() in line for id in self.ids):
+            return False
+        try:
+            record = msgspec.json.decode(line)
+            return self.owns(record.get("row", record))
+        except (msgspec.DecodeError, ValueError, AttributeError, TypeError):
+            return False
+
+
+def removed_jobs(store: Store, run: RunKey) -> tuple[RemovedJob, ...]:
+    """None if the list is damaged, which must not stop a collector. The next removal replaces it."""
+    try:
+        return msgspec.json.decode(store.get(run.removed_jobs), type=tuple[RemovedJob, ...])
+    except (MissingObjectError, msgspec.DecodeError, UnicodeDecodeError):
+        return ()
+
+
+def note_removal(store: Store, run: RunKey, job: RemovedJob) -> None:
+    if job not in (known := removed_jobs(store, run)):
+        store.put(run.removed_jobs, msgspec.json.encode([*known, job]))
+
+
+def without_jobs(summary: SiteSummary, jobs: Sequence[RemovedJob]) -> SiteSummary:
+    """Its ids stay, or the same job id in another run would pass for the only one."""
+    if not jobs:
+        return summary
+    tables = {
+        name: [row for row in rows if not any(job.owns(row) for job in jobs)]
+        for name, rows in summary.tables.items()
+    }
+    return replace(summary, tables=tables)

@@ -1,0 +1,169 @@
+"""Removes one job from a run, which may be live: plans what to erase, and erases until nothing is left."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from raykeeper.archive.catalog import RunCatalog
+from raykeeper.archive.erasure import ErasureSet, delete_superseded, revise, superseded
+from raykeeper.archive.keys import RunKey, revised_summary_key, writer_of_summary
+from raykeeper.archive.segment import Segment, pack
+from raykeeper.archive.stores.protocol import Store
+from raykeeper.errors import DamageError, MissingObjectError, RaykeeperError, UsageError
+from raykeeper.history.logdir import LogDirectory
+from raykeeper.history.runview import RunView
+from raykeeper.history.selection import Selection
+from raykeeper.raycompat.libraries import data
+from raykeeper.raycompat.state.schemas import has_ended
+from raykeeper.records.removed_jobs import RemovedJob, note_removal, removed_jobs, without_jobs
+from raykeeper.upkeep.job_traces import JobSigns, JobTraces, find_traces, is_own
+
+# Seconds for a live writer to store the job's last lines, and a merge that it had begun.
+_SETTLING, _SETTLING_ON_A_BUCKET = 3.0, 15.0
+_MOST_PASSES = 12
+
+
+@dataclass
+class RemovalPlan:
+    """What a run still holds of a job."""
+
+    run: RunKey
+    job: RemovedJob
+    files: int = 0
+    size: int = 0
+    entries: Counter[str] = field(default_factory=Counter)  # By shared log.
+    records: int = 0
+    objects: int = 0  # Those that are to be replaced or deleted.
+    absent: list[str] = field(default_factory=list)  # Hosts whose collectors may yet store more of it.
+
+
+def job_to_remove(selection: Selection, now: float) -> RemovedJob:
+    if selection.kind not in ("job", "submission"):
+        raise UsageError(f"{selection.id} is a {selection.kind}, not a job. `raykeeper ls jobs` lists those.")
+    view, rows = selection.view, selection.rows()
+    own = {"submission_id" if selection.kind == "submission" else "job_id": selection.id}
+    for earlier in removed_jobs(view.store, view.key):
+        if earlier.owns(rows[0] if rows else own):
+            return earlier
+    if any(not has_ended("jobs", row) for row in rows):
+        raise UsageError(f"Job {selection.id} is still running, and would go on printing. Stop it first.")
+    row, submissions = rows[0] if rows else own, view.state().submissions_by_job()
+    submission = row.get("submission_id") or submissions.get(selection.id, "")
+    logs = selection.files()
+    ids = {row.get("job_id"), *(id for id, its in submissions.items() if its == submission)}
+    ids |= {log.labels.get("job") for log in logs}
+    return RemovedJob(
+        time=now,
+        ids=tuple(sorted(filter(None, ids))),
+        submission=submission,
+        started=float(row.get("start_time") or 0) / 1000 or view.places[0].started,
+        ended=float(row.get("end_time") or 0) / 1000 or now,
+        is_of_the_command=not submission and "command" in selection.run.facts,
+    )
+
+
+def plan_removal(store: Store, run: RunKey, job: RemovedJob) -> RemovalPlan:
+    plan, view = RemovalPlan(run, job), RunView(store, run)
+    for directory, traces, segments in _survey(view, job):
+        plan.files, plan.size = plan.files + traces.files, plan.size + traces.size
+        plan.entries.update(traces.entries)
+        plan.records += traces.records
+        plan.objects += len(segments) + sum(len(superseded(store, run, one)) for one in directory.place.sites)
+    plan.objects += len(_summaries_that_list(view.catalog, job)) + len(_causes(store, run))
+    plan.absent = [
+        place.facts.get("host", "unknown")
+        for place in view.places
+        if place.state(time.time()) == "silent" and place.last_seen > job.started
+    ]
+    return plan
+
+
+def remove_job(
+    store: Store, run: RunKey, job: RemovedJob, wait: Callable[[float], object] = time.sleep
+) -> None:
+    """It is done when a pass finds nothing. Whoever is cut short leaves no damage, and can begin again."""
+    for _ in range(_MOST_PASSES):
+        note_removal(store, run, job)
+        view = RunView(store, run)
+        is_live = any(place.state(time.time()) == "live" for place in view.places)
+        with contextlib.suppress(MissingObjectError):  # A merge took it.
+            if not _erase(view, job) + _revise_summaries(view, job):
+                store.delete(_causes(store, run))
+                return
+        wait((_SETTLING_ON_A_BUCKET if store.is_remote else _SETTLING) if is_live else 0)
+    raise RaykeeperError(
+        f"Job {job.name} is not wholly removed, since a collector keeps storing more of it. End the job's "
+        "detached actors, restart any collector that is older than this raykeeper, and run this again."
+    )
+
+
+def _survey(view: RunView, job: RemovedJob) -> Iterator[tuple[LogDirectory, JobTraces, list[Segment]]]:
+    signs = _signs(view, job)
+    for directory in view.open(view.places):
+        if damage := directory.reader.damage:
+            raise DamageError(f"{damage[0]} What it holds of job {job.name} cannot be told. Prune the run.")
+        traces = find_traces(directory, signs)
+        erasures = ErasureSet(traces.erasures)
+        yield (
+            directory,
+            traces,
+            [one for one in directory.reader.segments if erasures.changes(view.store, one)],
+        )
+
+
+def _signs(view: RunView, job: RemovedJob) -> JobSigns:
+    logs = [log for one in view.open(view.places) for log in (*one.logs, *one.dropped_logs)]
+    workers = {log.labels["worker"] for log in logs if "worker" in log.labels and is_own(log, job)}
+    others = {row["job_id"] for row in view.jobs() if row["job_id"]}.difference(job.ids)
+    owners = {row["dataset"]: row["job_id"] for row in view.state().rows("datasets").rows}
+    datasets = {log.name: owners.get(found[1]) for log in logs if (found := data.LOG.fullmatch(log.name))}
+    names = view.names().by_worker
+    errors = {name for worker in workers & names.keys() for name in names[worker].errors}
+    own = {name for name, owner in datasets.items() if owner in job.ids}
+    return JobSigns(
+        job, workers, own | errors, {n for n, owner in datasets.items() if owner in others}, others
+    )
+
+
+def _erase(view: RunView, job: RemovedJob) -> int:
+    """How many segments it revised."""
+    count = 0
+    for directory, traces, segments in _survey(view, job):
+        erasures = ErasureSet(traces.erasures)
+        for segment in segments:
+            revise(view.store, view.key, segment, erasures)
+        for site in directory.place.sites:
+            delete_superseded(view.store, view.key, site)
+        count += len(segments)
+    return count
+
+
+def _summaries_that_list(catalog: RunCatalog, job: RemovedJob) -> list[str]:
+    return [
+        key
+        for key, heard in catalog.objects.items()
+        if any(without_jobs(one.summary, [job]) != one.summary for one in heard)
+    ]
+
+
+def _revise_summaries(view: RunView, job: RemovedJob) -> int:
+    """How many listed the job. A live writer replaces its own, once it has learned of the removal."""
+    store, catalog, now = view.store, view.catalog, time.time()
+    lives = (one.summary.life for place in view.places for one in place.beating(now))
+    live = {life.writer for life in lives if not life.has_successor}
+    keys = _summaries_that_list(catalog, job)
+    for key in (key for key in keys if writer_of_summary(key) not in live):
+        kept = [replace(without_jobs(summary, [job]), heard=at) for summary, at in catalog.objects[key]]
+        store.put(revised_summary_key(key), pack(kept))
+        store.delete([key])
+    return len(keys)
+
+
+def _causes(store: Store, run: RunKey) -> list[str]:
+    return [entry.key for entry in store.entries(run.catalog) if entry.key.startswith(run.causes(""))]

@@ -1,0 +1,214 @@
+"""`prune --job`: what a job printed leaves every object, and the rest of its run stays."""
+
+import json
+import os
+import random
+import shutil
+import socket
+import time
+
+import pytest
+
+from raykeeper.archive.compaction import compact_run
+from raykeeper.archive.keys import RunKey
+from raykeeper.archive.ranges import RangeSet
+from raykeeper.cleanup.proof import find_shortfall
+from raykeeper.collect.logs.handover import HandoverPolicy
+from raykeeper.collect.settings import UpkeepPolicy
+from raykeeper.history.archive import Archive, RemovedJobError
+from raykeeper.importer.log_directory import import_log_dir
+from raykeeper.raycompat.logs.mentions import JobMentions
+from raykeeper.records.state import STATE_CHANNEL, StateRecord
+from raykeeper.upkeep.job_removal import job_to_remove, plan_removal, remove_job
+from raykeeper.upkeep.verify import verify
+from tests.doubles.exports import job_event, stored_bytes
+from tests.doubles.sessions import NODE, SESSION
+from tests.doubles.standing_node import StandingNode
+from tests.doubles.stores import killed_after_each_step
+
+RUN, SECRET = RunKey("c", SESSION), "zebra-pickle"
+JOBS = {"leaky": ("05000000", "e5" * 28), "other": ("06000000", "f6" * 28)}
+
+
+def run_job(session, recorder, name, says, now):
+    """As Ray 2.61 logs a submission whose actor raises in its constructor."""
+    (job, worker), stamp = JOBS[name], f"[{time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime(now))},000 I 1 1]"
+    actor = f"{'ab' * 12}{job}"
+    session.start_worker(worker, pid=int(job), job=job, says=f"{says}\n")
+    session.append(f"job-driver-{name}.log", f"{says}\n")
+    session.append("events/event_JOBS.log", job_event(name, at=now) + job_event(name, "FAILED", at=now))
+    session.append("raylet.out", f"{stamp} Disconnecting\nRuntimeError: {says}\n worker_id={worker}\n")
+    session.append("gcs_server.out", f"{stamp} Failed:\n{says} actor_id={actor}\n{stamp} after {name}\n")
+    times = {"start_time": int(now * 1000), "end_time": int(now * 1000)}
+    rows = {
+        "jobs": {"type": "SUBMISSION", "submission_id": name, "job_id": job, "status": "FAILED", **times},
+        "actors": {"actor_id": actor, "state": "DEAD", "death_cause": {"error": says}},
+        "workers": {"worker_id": worker, "exit_detail": f"(actor_id={actor}, repr=<A>) {says}"},
+    }
+    rows["jobs"]["message"] = says
+    poll(recorder, rows, now)
+    return rows
+
+
+def poll(recorder, rows, now):
+    for kind, row in rows.items():
+        recorder.planner.export_recorder.digest.see_row(kind, row)
+        recorder.notes.append(STATE_CHANNEL, kind, StateRecord(now, row))
+
+
+def remove(store, name="leaky", wait=lambda seconds: None):
+    try:
+        job = job_to_remove(Archive(store).find(name), time.time())
+    except RemovedJobError as earlier:
+        job = earlier.job
+    remove_job(store, RUN, job, wait)
+    return job
+
+
+def check(store):
+    assert SECRET.encode() not in stored_bytes(store.location)
+    archive = Archive(store)
+    assert verify(archive).damage == []
+    assert {job["submission_id"] for job in archive.jobs()} == {"other"}
+    assert [log.read() for log in archive.find("other").output()] == [b"harmless\n"]
+    assert b"harmless" in archive.find(JOBS["other"][1]).output()[0].read()
+    gcs = archive.find().files("gcs_server.out")[0].read()
+    assert (b"after leaky" in gcs, b"harmless actor_id" in gcs) == (True, True)
+    with pytest.raises(RemovedJobError):
+        archive.find("leaky")
+
+
+@pytest.fixture
+def ended(session, record):
+    stepped = record(session.start_node(head=True), host=socket.gethostname(), fan_in=100).catch_up()
+    for name, says in (("leaky", SECRET), ("other", "harmless")):
+        run_job(session, stepped.recorder, name, says, stepped.clock.now)
+        stepped.catch_up()
+    return stepped
+
+
+def test_the_plan_deletes_nothing_and_yes_deletes_the_job(ended, store, cli):
+    ended.stop()
+    cli("ls")
+    plan = json.loads(cli("prune", "--job", "05000000", "--json").stdout)
+    assert (plan["submission"], plan["files"], plan["records"]) == ("leaky", 3, 3)
+    assert plan["entries"] == {"events/event_JOBS.log": 2, "gcs_server.out": 1, "raylet.out": 1}
+    assert SECRET in cli("logs", "leaky").stdout.decode()
+
+    assert "Removed job leaky" in cli("prune", "--job", "leaky", "--yes").stderr
+
+    check(store.inner)
+    assert "Nothing of job leaky is left" in cli("prune", "--job", "leaky", "--yes").stderr
+    assert "was removed" in cli("logs", "05000000", status=1).stderr
+    assert "are blank" in cli("logs", NODE).stderr
+    assert cli("why").stderr.count("are blank") == 1
+    cli("grep", SECRET, "--all", status=1)
+
+
+def test_what_is_no_ended_job_is_refused(session, record, cli):
+    session.start_node(head=True).append("events/event_JOBS.log", job_event("going"))
+    session.append("job-driver-going.log", "x\n")
+    record().catch_up()
+    assert "still running" in cli("prune", "--job", "going", "--yes", status=2).stderr
+    assert "not a job" in cli("prune", "--job", "last", "--yes", status=2).stderr
+    assert "nothing else" in cli("prune", "--job", "going", "--older-than", "1d", status=2).stderr
+
+
+def test_an_import_does_not_bring_it_back_and_the_session_counts_as_archived(ended, store, session):
+    ended.stop()
+    remove(store.inner)
+    assert import_log_dir(store, "c", session.logs).new_bytes == 0
+    check(store.inner)
+    assert find_shortfall(store, RUN, session.logs, socket.gethostname()) is None
+    text = (session.logs / "raylet.out").read_text()
+    (session.logs / "raylet.out").write_text(text.replace("harmless", "HARMLESS"))
+    assert "raylet.out differs" in find_shortfall(store, RUN, session.logs, socket.gethostname())
+
+
+def test_killed_at_any_step_it_leaves_no_damage_and_can_be_finished(ended, store, tmp_path):
+    ended.kill()
+    for path in (tmp_path / "archive").rglob("*.zst"):
+        os.utime(path, (1, 1))
+    copies = list(killed_after_each_step(remove, store.inner, tmp_path / "copies"))
+    assert len(copies) > 4
+    for number, copy in enumerate(copies):
+        assert verify(Archive(copy)).damage == []
+        if number % 2:
+            compact_run(copy, RUN, time.time(), silent_for=0)
+        remove(copy)
+        check(copy)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PROPERTY_SEEDS", "6"))))
+def test_a_live_collector_goes_on_and_never_stores_it_again(tmp_path, seed):
+    dice, policy = random.Random(seed), UpkeepPolicy(seed % 2 > 0, trim_after=3000)
+    with StandingNode(tmp_path, policy, handovers=HandoverPolicy(files=20), fan_in=3) as node:
+
+        def live(*_):
+            node.run_workers(dice.choice([0, 1, 6]))
+            if dice.random() < 0.2:
+                node.kill()
+                node.start()
+                poll(node.stepped.recorder, rows, node.clock.now)  # As after any restart.
+            node.wait(dice.choice([6, 40]))
+
+        node.wait(1)
+        rows = run_job(node.session, node.stepped.recorder, "leaky", SECRET, node.clock.now)
+        node.wait(1)
+        run_job(node.session, node.stepped.recorder, "other", "harmless", node.clock.now)
+        node.wait(1)
+        for _ in range(dice.randrange(6)):
+            live()
+        job = remove(node.store.inner, wait=live)
+        for _ in range(8):
+            assert SECRET.encode() not in stored_bytes(node.store.location)
+            live()
+        for _ in range(2):
+            node.run_workers(5)
+            node.wait(4000)
+        node.stop()
+        check(node.store.inner)
+        assert plan_removal(node.store.inner, RUN, job).objects == 0
+        assert (node.said, (node.session.logs / "job-driver-leaky.log").exists()) == ([], not policy.trims)
+
+
+def test_a_merge_that_lands_after_the_first_pass_is_erased_too(ended, store, tmp_path):
+    before = shutil.copytree(store.location, tmp_path / "before")
+    ended.stop()
+    (merged,) = (tmp_path / "archive/runs").rglob("*.zst")
+    late = merged.read_bytes()
+    shutil.rmtree(tmp_path / "archive/runs")
+    shutil.copytree(before / "runs", tmp_path / "archive/runs")
+    for path in (tmp_path / "archive/catalog").rglob("*.zst"):
+        path.unlink()
+    landings = iter([lambda: merged.write_bytes(late)])
+    remove(store.inner, wait=lambda _: next(landings, lambda: None)())
+    check(store.inner)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Adding job job_id=05000000", True),
+        ('{"job_id": "05000000"}', True),
+        (f"task_id={'1' * 40}05000000 failed", True),
+        (f"worker id = {'e5' * 28},", True),
+        ("Job train entrypoint command failed", True),
+        ('"submission_id": "train"', True),
+        ("took 105000000 ns, or 05000000", False),
+        (f"node_id={'1' * 48}05000000", False),
+        ("Job train-2 has ended, and train goes on", False),
+    ],
+)
+def test_an_entry_is_the_jobs_only_if_it_names_it(text, expected):
+    assert JobMentions(["05000000"], "train", ["e5" * 28]).is_in(text.encode()) is expected
+
+
+def test_the_ranges_within_a_range():
+    ranges = RangeSet()
+    for start in (2, 10, 20):
+        ranges.add(start, start + 4)
+    for start in range(26):
+        for end in range(start + 1, 27):
+            found = [at for low, high in ranges.within(start, end) for at in range(low, high)]
+            assert found == [at for low, high in ranges for at in range(low, high) if start <= at < end]
