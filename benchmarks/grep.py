@@ -17,6 +17,7 @@ _SEARCHES = {
     "a regex": ["-E", "(failed|killed):.*pid [0-9]+"],
     "a regex with no text in it": ["-E", "[a-z]{6}[:;][ ][a-z]{10}"],
     "a literal on every fifth line": ["checkpoint"],
+    "the same, -i": ["-i", "Checkpoint"],
 }
 
 

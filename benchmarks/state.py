@@ -6,11 +6,13 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 import raykeeper
 from benchmarks.measuring import RAYKEEPER, Figures, cost_of, cpu_seconds, mib
+from raykeeper.host.files import walk_files
 from raykeeper.raycompat.export_switch import driver_variables
 from tests.doubles.exports import TASK_FILE, job_event, task_line
 from tests.doubles.sessions import SESSION, Session
@@ -86,29 +88,51 @@ def outcomes(scratch: Path) -> Figures:
 
 
 def recording(scratch: Path) -> Figures:
-    """CPU of every process on the machine, from just before the tasks until 5 s after them."""
-    for number, way in enumerate(_WAYS):
-        with Network(scratch / str(number)) as network:
-            host = network.add("host")
-            host.run("ray", "get-auth-token", "--generate")
-            if way.startswith("start"):
-                host.run("raykeeper", "start", "--detach", *rays.head_options(host, dashboard=True))
-            else:
-                rays.start_head(host, dashboard=True)
-            if way.startswith("collect"):
-                host.spawn("raykeeper", "collect")
-            # As a submitted job's driver has them.
-            variables = driver_variables(next(host.path("/tmp/ray").glob("session_2*")))
-            driver = host.spawn("python", "-c", _DRIVER, env=variables)
-            driver.wait_for_output("ready", timeout=120)
-            processes = psutil.Process(os.getpid()).children(recursive=True)
-            before = {process: cpu_seconds(process) for process in processes}
-            driver.wait_for_output("done", timeout=300)
-            used = {p: cpu_seconds(p) - start for p, start in before.items() if p.is_running()}
-            ours = [process for process in used if process.name() == "raykeeper"]
-            peak = max((mib(f"/proc/{process.pid}/status", "VmHWM") for process in ours), default=0)
-            share = f", of which raykeeper {sum(map(used.__getitem__, ours)):.2f} s, in {peak:.0f} MiB"
-            yield f"15,000 no-op tasks: {way}", f"{sum(used.values()):.1f} s of CPU{share if ours else ''}"
+    """CPU of every process on the machine, from just before the tasks until 5 s after them, by turns."""
+    rounds = [[_record(scratch / f"{turn}{n}", way) for n, way in enumerate(_WAYS)] for turn in range(3)]
+    bare = statistics.median(costs[0].total for costs in rounds)
+    for way, costs in zip(_WAYS, zip(*rounds, strict=True), strict=True):
+        total, ours, peak, disk = map(statistics.median, zip(*costs, strict=True))
+        spread = ", ".join(f"{cost.total:.1f}" for cost in costs)
+        share = f", of which raykeeper {ours:.2f} s, in {peak:.0f} MiB" if ours else ""
+        yield (
+            f"15,000 no-op tasks: {way}",
+            f"{total / bare:.2f}x: {spread} s of CPU{share}; {disk:.1f} MB of logs",
+        )
+
+
+class _RecordingCost(NamedTuple):
+    total: float
+    ours: float
+    peak_mib: float
+    disk_mb: float
+
+
+def _record(scratch: Path, way: str) -> _RecordingCost:
+    with Network(scratch) as network:
+        host = network.add("host")
+        host.run("ray", "get-auth-token", "--generate")
+        if way.startswith("start"):
+            host.run("raykeeper", "start", "--detach", *rays.head_options(host, dashboard=True))
+        else:
+            rays.start_head(host, dashboard=True)
+        if way.startswith("collect"):
+            host.spawn("raykeeper", "collect")
+        session = next(host.path("/tmp/ray").glob("session_2*"))
+        # As a submitted job's driver has them.
+        driver = host.spawn("python", "-c", _DRIVER, env=driver_variables(session))
+        driver.wait_for_output("ready", timeout=120)
+        processes = psutil.Process(os.getpid()).children(recursive=True)
+        before = {process: cpu_seconds(process) for process in processes}
+        driver.wait_for_output("done", timeout=300)
+        used = {p: cpu_seconds(p) - start for p, start in before.items() if p.is_running()}
+        ours = [process for process in used if process.name() == "raykeeper"]
+        return _RecordingCost(
+            sum(used.values()),
+            sum(map(used.__getitem__, ours)),
+            max((mib(f"/proc/{process.pid}/status", "VmHWM") for process in ours), default=0),
+            sum(status.st_blocks * 512 for _, status in walk_files(session / "logs")) / 1e6,
+        )
 
 
 def lag(scratch: Path) -> Figures:

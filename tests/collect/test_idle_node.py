@@ -12,6 +12,7 @@ DUMP = (
 REQUEST = (
     "2026-01-02 03:04:05,678\tINFO web_log.py:229 -- 127.0.0.1 [02/Jan/2026:03:04:05 +0000] '{} / HTTP/1.1'\n"
 )
+WORKERS = "- num PYTHON workers: {}\n- num PYTHON drivers: 1\n- num idle workers: 2\n"
 WARNING = "[2026-01-02 03:04:05,678 W 3 4] (raylet) memory_monitor.cc:1: Node memory usage above threshold\n"
 
 
@@ -22,11 +23,11 @@ def node(store, session, record):
     return record(interval=4).catch_up()
 
 
-def pass_minutes(node, session, minutes, says=""):
+def pass_minutes(node, session, minutes, says="", workers=2):
     for minute in range(minutes):
         session.append("raylet.out", DUMP)
         for tick in range(30):
-            (session.logs / "debug_state.txt").write_text(f"{minute} {tick // 5}")
+            (session.logs / "debug_state.txt").write_text(f"{minute} {tick // 5}\n" + WORKERS.format(workers))
             session.append("x.log", says)
             node.step(2)
 
@@ -62,6 +63,12 @@ def test_other_news_does_not_wait_and_takes_the_routine_along(node, session, fin
     assert find().files("raylet.out")[0].read() == (session.logs / "raylet.out").read_bytes()
     node.step(times=5)
     assert find().view.places[0].newest.life.beat == 32
+
+
+def test_a_node_whose_work_prints_nothing_is_not_idle(node, session, find):
+    pass_minutes(node, session, 5, workers=3)
+    assert find().view.places[0].newest.life.beat == 32
+    assert find().files("raylet.out")[0].read() == (session.logs / "raylet.out").read_bytes()
 
 
 @pytest.mark.parametrize("says", ["", "work\n"])

@@ -88,6 +88,7 @@ class ArchiveReader:
         self._choose, self._wants = choose, wants
         self._unread: set[str] = set()
         self.generations: dict[tuple[str, str], list[Generation]] = {}
+        self.of_records: dict[tuple[str, str], list[Generation]] = {}  # Those that are not of files.
         self.lives: dict[str, WriterRecord] = {}
         self.flushes: dict[str, int] = {}
         self.gaps: list[GapRecord] = []
@@ -248,6 +249,7 @@ class ArchiveReader:
         self.generations = assemble(
             ((key.site, segment) for key, segment in intact), self.fingerprint_at, self._wants
         )
+        self.of_records = {key: found for key, found in self.generations.items() if key[0] != FILE_CHANNEL}
         for generation in chain.from_iterable(self.generations.values()) if self._first_kept else ():
             stored_from = generation.extents[0].piece.offset if generation.extents else generation.size
             of_others = max(max(record.handed, record.base_size) for record in generation.records)

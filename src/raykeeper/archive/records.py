@@ -209,7 +209,7 @@ def escape_path(path: str) -> str:
 
 
 def unescape_path(text: str) -> str:
-    return os.fsdecode(unquote_to_bytes(text))
+    return text if text.isascii() and "%" not in text else os.fsdecode(unquote_to_bytes(text))
 
 
 _Record = TypeVar("_Record", WriterRecord, Seal, StreamRecord, SiteSummary)

@@ -203,7 +203,7 @@ def _print(results: Search, options: dict[str, Any]) -> bool:
     if naming or options["count"]:
         output = report.counts(filter(listed, results.counts()), numbers=not naming)
     else:
-        output = report.hits(results)
+        output = report.hits()
     with BufferedOutput() as out:
         results.before_waiting = out.flush
         out.write_all(output)

@@ -26,6 +26,7 @@ from raykeeper.history.overview import (
 )
 from raykeeper.raycompat.logs.labels import link_drivers, nodes_in
 from raykeeper.raycompat.logs.layout import is_of_a_process, parse_log_name
+from raykeeper.raycompat.state.events import is_event_log
 from raykeeper.records.names import ARTIFACT_CHANNEL
 
 FEW_PLACES = 16
@@ -194,6 +195,9 @@ class LogDirectory:
             self.logs, self._erased = (
                 [log for log in logs if log not in dropped] for logs in (self.logs, self._erased)
             )
+        self.event_logs = [
+            log for log in self.logs if log.size and "events/" in log.name and is_event_log(log.name)
+        ]
         self._last_write = max((log.modified for log in self.logs), default=0.0)
         self._odd = [log for log in self.logs if not _is_plain(log)]
 

@@ -132,7 +132,7 @@ def _records(
         return str(launch.pid) in drivers and job.started - _CLOCK_ERROR <= launch.time <= job.ended + _SLACK
 
     tests = {STATE_CHANNEL: job.owns_record, launches.CHANNEL: is_its_launch}
-    for (channel, name), generations in list(reader.generations.items()):
+    for (channel, name), generations in reader.of_records.items():
         for part in generations if channel in tests and not name.startswith(DOCUMENTS) else ():
             yield from ((part, one) for one in _matching(reader, part, 0, _lines_of, tests[channel]))
 

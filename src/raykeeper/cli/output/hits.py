@@ -64,9 +64,20 @@ class TextHits:
     def __init__(self, search: Search, style: HitStyle) -> None:
         self._search, self._style = search, style
 
-    def hits(self, hits: Iterable[Hit]) -> Iterator[bytes]:
-        style = self._style
+    def hits(self) -> Iterator[bytes]:
+        style, search = self._style, self._search
         is_bare = not (style.offsets or style.only_matching or style.colour or style.escaped)
+        if is_bare and search.query.is_plain and not style.separators:
+            return self._in_bulk(search.texts())
+        return self._one_by_one(search, is_bare=is_bare)
+
+    def _in_bulk(self, hits: Iterable[Hit]) -> Iterator[bytes]:
+        for hit in hits:
+            prefix = self._name(hit.log, hit.path) + b":" if self._style.names else b""
+            yield from (prefix, hit.text.replace(b"\n", b"\n" + prefix), b"\n")
+
+    def _one_by_one(self, hits: Iterable[Hit], *, is_bare: bool) -> Iterator[bytes]:
+        style = self._style
         last_log, last_path, next_offset = None, None, 0
         prefixes = b"", b""
         for hit in hits:
@@ -131,7 +142,7 @@ class JsonHits:
     def __init__(self, search: Search) -> None:
         self._search = search
 
-    def hits(self, hits: Iterable[Hit]) -> Iterator[bytes]:
+    def hits(self) -> Iterator[bytes]:
         return _listed(
             {
                 **_file(hit.log, hit.path),
@@ -141,7 +152,7 @@ class JsonHits:
                 "context": hit.is_context,
                 "matches": [_text(hit.text[start:end]) for start, end in self._search.spans(hit)],
             }
-            for hit in hits
+            for hit in self._search
         )
 
     def counts(self, counts: Iterable[FileCount], *, numbers: bool) -> Iterator[bytes]:

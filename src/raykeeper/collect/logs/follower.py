@@ -27,7 +27,7 @@ from raykeeper.raycompat.logs.layout import (
     is_rewritten_in_place,
     logical_name,
 )
-from raykeeper.raycompat.logs.routine import is_routine
+from raykeeper.raycompat.logs.routine import is_routine, shows_work
 
 SNAPSHOT_INTERVAL = 30.0
 # Versions in a row that never grew, after which a file counts as rewritten in place.
@@ -84,7 +84,7 @@ class FileFollower:
         return waiting and 0 <= now - self._started_at < SNAPSHOT_INTERVAL
 
     def has_only_routine_news(self) -> bool:
-        """Whether it has gained nothing but what Ray writes on a timer."""
+        """Whether it has gained nothing but what Ray writes on a timer, on a node that runs nothing."""
         file, stream = self.file, self.stream
         if (
             not self.announced
@@ -93,12 +93,11 @@ class FileFollower:
             or escape_path(file.path) != stream.path
         ):
             return False
-        if is_rewritten_in_place(stream.name):
-            return True
-        if is_of_a_process(file.path) or file.shrank_to is not None or self.backlog > _MOST_ROUTINE:
-            return False
         with contextlib.suppress(OSError):
-            return is_routine(os.pread(file.descriptor, self.backlog, stream.size))
+            if is_rewritten_in_place(stream.name):
+                return not shows_work(os.pread(file.descriptor, _MOST_ROUTINE, 0))
+            if not is_of_a_process(file.path) and file.shrank_to is None and self.backlog <= _MOST_ROUTINE:
+                return is_routine(os.pread(file.descriptor, self.backlog, stream.size))
         return False
 
     def take(self, descriptor: int, builder: SegmentBuilder, now: float) -> bool:

@@ -43,7 +43,10 @@ def briefs_of(
 
 
 def brief_of(
-    view: RunView, may_examine: Callable[[], bool] = lambda: True, jobs: Sequence[SettledJob] | None = None
+    view: RunView,
+    may_examine: Callable[[], bool] = lambda: True,
+    jobs: Sequence[SettledJob] | None = None,
+    verdict: Verdict | None = None,
 ) -> RunBrief:
     """`jobs` may be those of its state, which has Ray's whole rows."""
     now, jobs = time.time(), view.settled_jobs() if jobs is None else jobs
@@ -52,7 +55,7 @@ def brief_of(
     if needs_causes(run, jobs):
         name = cache.name_for(view, jobs, now)
         if (causes := cache.recall(view, name)) is None and may_examine():
-            causes, is_whole = _examine(view, jobs)
+            causes, is_whole = _examine(view, jobs, verdict)
             if is_whole:
                 cache.keep_here(name, causes)
     return brief_run(run, jobs, hosts, causes or {}, now)

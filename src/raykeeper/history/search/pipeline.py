@@ -12,7 +12,7 @@ from raykeeper.archive.fanout import FanOut
 from raykeeper.errors import RaykeeperError
 from raykeeper.history.search.plan import Address, SearchTarget, by_frame
 from raykeeper.history.search.query import Query
-from raykeeper.history.search.scan import ScanBatch, SliceScan, scan_batch
+from raykeeper.history.search.scan import Detail, ScanBatch, SliceScan, scan_batch
 
 _MOST_FILES_A_BATCH = 2000
 # Even a small frame takes a request, and those of one batch wait for each other.
@@ -83,11 +83,10 @@ class ScanPipeline:
         query: Query,
         groups: Iterator[list[SearchTarget]],
         before_waiting: Callable[[], None],
-        *,
-        counting: bool,
+        detail: Detail,
     ) -> None:
         self._before_waiting = before_waiting
-        self.query, self.counting = query, counting
+        self.query, self.detail = query, detail
         self._planned: deque[SearchTarget] = deque()
         self._sent: deque[list[Address]] = deque()
         self._backlog = ScanBacklog()
@@ -121,7 +120,7 @@ class ScanPipeline:
         return True
 
     def _batches(self, groups: Iterator[list[SearchTarget]], batch_size: int) -> Iterator[ScanBatch]:
-        batch = ScanBatch(self.query, self.counting, [])
+        batch = ScanBatch(self.query, self.detail, [])
         addresses: list[Address] = []
         size = files = 0
 

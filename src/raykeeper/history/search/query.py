@@ -44,6 +44,11 @@ class Query:
         if self.since is not None and self.until is not None and self.since > self.until:
             raise UsageError("--since is later than --until, so nothing could match. Swap them.")
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it asks for all the lines that match, and nothing about where they are."""
+        return not (self.numbered or self.invert or self.before or self.after or self.max_count is not None)
+
 
 class Hit(NamedTuple):
     """A line that was selected, or one of its context. `line` and `offset` count within `path`."""

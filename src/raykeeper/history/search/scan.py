@@ -9,7 +9,7 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from raykeeper.archive.segment import Segment
 from raykeeper.archive.stores.protocol import Store
@@ -22,6 +22,9 @@ from raykeeper.history.search.query import Hit, Query
 # and whether they are selected. The others may turn out to be context.
 Block = tuple[int, int, bytes, bool]
 _Part = tuple[int, int, bool]  # The same, as positions in a frame.
+
+# What a scan gives of the selected lines: each in its place, how many there are, or all as one text.
+Detail = Literal["hits", "counts", "texts"]
 
 LONGEST_LINE = 256 << 20
 
@@ -39,7 +42,7 @@ class ScanBatch(NamedTuple):
     """The frames that one thread or task scans for a query."""
 
     query: Query
-    counting: bool
+    detail: Detail
     frames: list[tuple[Segment, list[FrameSlice]]]  # Each segment describes just one frame.
 
 
@@ -49,7 +52,7 @@ class SliceScan(NamedTuple):
     head: bytes  # Through the first newline. Empty if there is none.
     tail: bytes  # After the last.
     blocks: list[Block]
-    selected: int  # Only if counting.
+    selected: int  # Unless it gives hits.
     lines: int  # Between head and tail. Only if numbered.
 
 
@@ -63,19 +66,24 @@ def scan_batch(store: Store, batch: ScanBatch) -> list[SliceScan | None]:
             scans += [None] * len(cuts)
             continue
         matcher_for(batch.query).adapt_to(frame)
-        scans += [scan(batch.query, frame, cut, counting=batch.counting) for cut in cuts]
+        scans += [scan(batch.query, frame, cut, batch.detail) for cut in cuts]
     return scans
 
 
-def scan(query: Query, data: bytes, cut: FrameSlice, *, counting: bool) -> SliceScan:
+def scan(query: Query, data: bytes, cut: FrameSlice, detail: Detail) -> SliceScan:
     stop = cut.at + cut.length
     start = data.find(b"\n", cut.at, stop) + 1
     if not start:
         return SliceScan(b"", data[cut.at : stop], [], 0, 0)
     end = data.rindex(b"\n", cut.at, stop) + 1
     head, tail, shift = data[cut.at : start], data[end:stop], cut.offset - cut.at
-    spans = _selected(query, data, *_lines_touching(data, start, end, cut.window, shift))
-    if counting:
+    within = _lines_touching(data, start, end, cut.window, shift)
+    if detail == "texts":
+        lines_found = matcher_for(query).texts(data, *within)
+        whole = [(0, 0, b"".join(lines_found), True)] if lines_found else []
+        return SliceScan(head, tail, whole, len(lines_found), 0)
+    spans = _selected(query, data, *within)
+    if detail == "counts":
         return SliceScan(head, tail, [], sum(data.count(b"\n", *span) for span in spans), 0)
     blocks, lines, counted_to = [], 0, start
     parts = _joined(spans)
@@ -146,11 +154,11 @@ def _with_context(query: Query, data: bytes, at: int, end: int, parts: Iterable[
 class ScanJoiner:
     """Turns the scans of one file, given in order, into its hits."""
 
-    def __init__(self, query: Query, log: LogFile, path: str, window: Span, *, counting: bool) -> None:
+    def __init__(self, query: Query, log: LogFile, path: str, window: Span, detail: Detail) -> None:
         self.selected = 0
         self.split_at: list[int] = []  # Where lines too long to hold were taken to end.
         self._query, self._log, self._path, self._window = query, log, path, window
-        self._counting = counting
+        self._detail = detail
         self._limit = sys.maxsize if query.max_count is None else query.max_count
         self._unfinished: list[bytes] = []
         self._unfinished_at = 0
@@ -171,7 +179,10 @@ class ScanJoiner:
             self._unfinished.append(scan.head)
             yield from self._finish_line()
             self.selected = min(self._limit, self.selected + scan.selected)
-            yield from self._take(scan.blocks)
+            if self._detail == "texts":
+                yield from (Hit(self._log, self._path, None, 0, one[2][:-1], False) for one in scan.blocks)
+            else:
+                yield from self._take(scan.blocks)
             self._line += scan.lines
             self._unfinished_at = end - len(scan.tail)
         if scan.tail:
@@ -193,7 +204,7 @@ class ScanJoiner:
         self._unfinished = []
         in_window = offset < self._window[1] and offset + len(line) > self._window[0]
         selected = in_window and any(matcher_for(self._query).lines(line, 0, len(line))) != self._query.invert
-        if self._counting:
+        if self._detail == "counts":
             self.selected = min(self._limit, self.selected + selected)
         else:
             yield from self._take([(offset, 0, line, selected)])

@@ -28,7 +28,7 @@ from raykeeper.history.search.matcher import Span, matcher_for
 from raykeeper.history.search.pipeline import ScanPipeline
 from raykeeper.history.search.plan import SearchTarget, plan_file, run_not_begun_before
 from raykeeper.history.search.query import FileCount, Hit, Query
-from raykeeper.history.search.scan import LONGEST_LINE, FrameSlice, ScanJoiner, scan
+from raykeeper.history.search.scan import LONGEST_LINE, Detail, FrameSlice, ScanJoiner, scan
 from raykeeper.history.selection import Selection, matching_part
 from raykeeper.raycompat.logs.layout import logical_name
 
@@ -66,32 +66,36 @@ class Search:
         self._store, self._selection, self._fan_out = archive.store, selection, fan_out
 
     def __iter__(self) -> Generator[Hit, None, None]:
-        with contextlib.closing(self._files(self.query, counting=False)) as files:
+        with contextlib.closing(self._files(self.query, "hits")) as files:
             for _, _, hits in files:
                 yield from hits
 
     def counts(self) -> Generator[FileCount, None, None]:
         """How many lines of each file are selected, also where none is."""
         query = dataclasses.replace(self.query, before=0, after=0, numbered=False)
-        with contextlib.closing(self._files(query, counting=True)) as files:
+        with contextlib.closing(self._files(query, "counts")) as files:
             for target, joiner, hits in files:
                 deque(hits, maxlen=0)
                 yield FileCount(target.log, target.path, joiner.selected)
+
+    def texts(self) -> Generator[Hit, None, None]:
+        """Hits that may each have many lines and have no offset. Only for a query that `is_plain`."""
+        with contextlib.closing(self._files(self.query, "texts")) as files:
+            for _, _, hits in files:
+                yield from hits
 
     def spans(self, hit: Hit) -> list[Span]:
         """Where the pattern matches in a hit's text."""
         return list(matcher_for(self.query).spans(hit.text))
 
     def _files(
-        self, query: Query, *, counting: bool
+        self, query: Query, detail: Detail
     ) -> Generator[tuple[SearchTarget, ScanJoiner, Iterator[Hit]], None, None]:
         self.gaps, self.damage, self.selected = [], [], 0
-        pipeline = ScanPipeline(
-            self._fan_out, query, self._targets(query), self.before_waiting, counting=counting
-        )
+        pipeline = ScanPipeline(self._fan_out, query, self._targets(query), self.before_waiting, detail)
         with contextlib.closing(pipeline):
             for target in pipeline.targets():
-                joiner = ScanJoiner(query, target.log, target.path, target.window, counting=counting)
+                joiner = ScanJoiner(query, target.log, target.path, target.window, detail)
                 yield target, joiner, self._hits(target, joiner, pipeline)
                 self.selected += joiner.selected
                 self.gaps += [
@@ -128,7 +132,7 @@ class Search:
                     pipeline.query,
                     chunk,
                     FrameSlice(at, len(chunk), 0, cut.window),
-                    counting=pipeline.counting,
+                    pipeline.detail,
                 )
                 yield from joiner.feed(found, at, at + len(chunk))
                 at += len(chunk)

@@ -21,7 +21,7 @@ from raykeeper.history.overview import summarised_departures
 from raykeeper.history.record_streams import StreamTail, decode_lines
 from raykeeper.raycompat.logs.departures import TABLE, DriverDepartures
 from raykeeper.raycompat.logs.line_stamps import LOG_WITH_A_UNIX_TIME, current_utc_offset
-from raykeeper.raycompat.state.events import is_event_log, parse_events, rows_in, submitter_pid
+from raykeeper.raycompat.state.events import parse_events, rows_in, submitter_pid
 from raykeeper.raycompat.state.rows_from_logs import actor_class_in, rows_from_log, users_jobs
 from raykeeper.raycompat.state.schemas import Row, id_of, well_typed
 from raykeeper.raycompat.state.tasks import ENDS, TaskRecord, job_of, row_from_task, task_from_row
@@ -180,8 +180,7 @@ class StateReader:
         news = [
             event
             for directory in self.directories
-            for log in directory.logs
-            if log.size and "events/" in log.name and is_event_log(log.name)
+            for log in directory.event_logs
             for event in self._new_events(log, log.node or directory.name)
         ]
         if news:
@@ -208,7 +207,7 @@ class StateReader:
 
     def _streams(self, kind: str) -> Iterator[tuple[ArchiveReader, str, Generation]]:
         for directory in self.directories:
-            for (channel, name), generations in list(directory.reader.generations.items()):
+            for (channel, name), generations in directory.reader.of_records.items():
                 if channel == STATE_CHANNEL and name.partition("/")[0] == kind:
                     yield from ((directory.reader, name, generation) for generation in generations)
 

@@ -65,7 +65,8 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
         return _List([] if show else notable[:FIRST_ROWS], total or len(rows), total or len(notable))
 
     key, state, story = selection.view.key, selection.view.state(), timeline(selection)
-    verdict, brief = explain(selection), brief_of(selection.view, jobs=state.settled_jobs())
+    verdict = explain(selection)
+    brief = brief_of(selection.view, jobs=state.settled_jobs(), verdict=verdict.whole)
     story = with_deaths(story, verdict.deaths)
     jobs = list(map(table_rows.job, brief.jobs))
     needed = (number_in(request, "page") or 1) * PAGE_ROWS if show == "tasks" else FIRST_ROWS
@@ -75,7 +76,10 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
     ending = run_ending(selection.view.places, time.time())
     ended = ending.reason if ending else ""
     actors = [table_rows.dead_actor(*key, row, ended) for row in _ended(state, "actors")]
-    workers = [table_rows.dead_worker(*key, row, ended) for row in _ended(state, "workers")]
+    dead = _ended(state, "workers")
+    # There may be a hundred thousand, and the run's own page shows only those that failed.
+    shown = dead if show == "workers" else [row for row in dead if not table_rows.is_intended_end(row, ended)]
+    workers = [table_rows.dead_worker(*key, row, ended) for row in shown]
     files = selection.files()
     recorded = last_stacks(selection) if show in (None, "stacks") else StackReport(None, (), ())
     groups = listed("stacks", recorded.groups)
@@ -98,7 +102,9 @@ def _show(request: web.Request, selection: Selection) -> web.Response:
         jobs=listed("jobs", jobs),
         tasks=listed("tasks", tasks, total=failed.matched + cut_off.matched),
         actors=listed("actors", _unintended_first(actors), [one for one in actors if not one.intended]),
-        workers=listed("workers", _unintended_first(workers), [one for one in workers if not one.intended]),
+        workers=listed("workers", _unintended_first(workers))
+        if show == "workers"
+        else _List([] if show else workers[:FIRST_ROWS], len(dead), len(workers)),
         gaps=listed("gaps", selection.gaps()),
         nodes=listed("nodes", sorted(story.lives, key=lambda life: life.ending not in ("died", "silent"))),
         libraries=[

@@ -91,8 +91,14 @@ def dead_worker(cluster: str, run: str, row: Row, run_ended: str) -> EndedRow:
         kind=_words(exit_type),
         message=message,
         log_url=output_url(cluster, run, worker=row["worker_id"]),
-        intended=is_intended(exit_type) if exit_type else message in ("", run_ended, NODE_LEFT),
+        intended=is_intended_end(row, run_ended),
     )
+
+
+def is_intended_end(worker: Row, run_ended: str) -> bool:
+    if exit_type := worker.get("exit_type"):
+        return is_intended(exit_type)
+    return (worker.get("exit_detail") or "") in ("", run_ended, NODE_LEFT)
 
 
 def library_title(kind: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from raykeeper.diagnose.ends.node_deaths import ORDINARY_ENDS
-from raykeeper.diagnose.model import Finding, Quote
+from raykeeper.diagnose.model import Finding, Quote, Verdict
 from raykeeper.diagnose.report import where
 from raykeeper.diagnose.why import why
 from raykeeper.history.logdir import LogDirectory
@@ -57,6 +57,7 @@ class ShownVerdict:
     unseen: Sequence[Gap] = ()
     error: str | None = None
     deaths: Mapping[str, str] = field(default_factory=dict)  # How each node died, of those that did.
+    whole: Verdict | None = None
 
 
 # An entry goes when the archive closes its run, so it must not refer to that run.
@@ -79,7 +80,7 @@ def explain(selection: Selection) -> ShownVerdict:
 def _explain(selection: Selection) -> ShownVerdict:
     verdict = why(selection)
     if not verdict.findings:
-        return ShownVerdict()
+        return ShownVerdict(whole=verdict)
     directories = selection.view.open(selection.view.places)
     logs = {log.id: log for directory in directories for log in directory.logs}
     findings = [
@@ -95,7 +96,7 @@ def _explain(selection: Selection) -> ShownVerdict:
         for node in (found.node, *found.nodes)
         if node
     }
-    return ShownVerdict(findings, len(verdict.findings) - len(findings), unseen, deaths=deaths)
+    return ShownVerdict(findings, len(verdict.findings) - len(findings), unseen, deaths=deaths, whole=verdict)
 
 
 def _cite(quote: Quote, logs: Mapping[str, LogFile]) -> EvidenceLink:
