@@ -8,7 +8,6 @@ import threading
 import pytest
 
 from raykeeper.archive.cloud import connection
-from raykeeper.archive.stores import bucket
 from raykeeper.archive.stores.location import open_store
 from raykeeper.errors import SlowLinkError, StoreError, StoreRefusedError, UsageError
 
@@ -105,7 +104,7 @@ def test_a_lost_upload_is_worth_retrying_whatever_the_key_spells(cloud):
 
 def test_an_upload_that_runs_out_of_time_gets_longer_unless_the_store_is_down(cloud, monkeypatch):
     monkeypatch.setattr(connection, "_LEAST_PATIENCE", 0.2)
-    monkeypatch.setattr(bucket, "_RETRIES", {"max_retries": 0})
+    monkeypatch.setattr("raykeeper.archive.cloud.connection._RETRIES", 0)
     store, cloud.reply = open_store("s3://bucket/p"), (404, error("NoSuchKey"))
     monkeypatch.setattr(Replay, "do_PUT", lambda self: self.rfile.read())  # Until the client gives up.
 
@@ -133,7 +132,7 @@ def test_an_upload_that_runs_out_of_time_gets_longer_unless_the_store_is_down(cl
     ],
 )
 def test_any_rejection_is_a_refusal_unless_it_passes_by_itself(cloud, monkeypatch, status, code, is_refusal):
-    monkeypatch.setattr(bucket, "_RETRIES", {"max_retries": 0})
+    monkeypatch.setattr("raykeeper.archive.cloud.connection._RETRIES", 0)
     cloud.reply = status, error(code)
     with pytest.raises(StoreError, match=code) as failure:
         open_store("s3://bucket/p").put("a", b"x")

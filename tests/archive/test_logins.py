@@ -13,7 +13,6 @@ from urllib.parse import urlencode
 
 import pytest
 
-from raykeeper.archive.stores import bucket as bucket_module
 from raykeeper.archive.stores.location import check_writable, open_store, refuse_unwritable
 from raykeeper.doctor.host import storage
 from raykeeper.errors import StoreError, StoreRefusedError, UsageError
@@ -543,7 +542,7 @@ ISSUER_REPLIES = [
 @pytest.fixture
 def use_issuer(home, bucket, serve, setenv, tls, monkeypatch):
     """Sets a pod's or a machine's identity up, with `answer` as its issuer. Gives the store."""
-    monkeypatch.setattr(bucket_module, "_RETRIES", {"max_retries": 0})
+    monkeypatch.setattr("raykeeper.archive.cloud.connection._RETRIES", 0)
     token = write(home / "token", "a-token")
 
     def use(issuer, answer):

@@ -228,8 +228,8 @@ def crowd_out(session, recorder):
 
 def hide_writers(monkeypatch):
     """As for a collector that does not own the files."""
-    for module in ("follower", "segment_planner", "tree"):
-        monkeypatch.setattr(f"raykeeper.collect.logs.{module}.has_writer", lambda descriptor: None)
+    for module in ("collect.logs.follower", "collect.logs.segment_planner", "host.files"):
+        monkeypatch.setattr(f"raykeeper.{module}.has_writer", lambda descriptor: None)
 
 
 @both_ways

@@ -11,6 +11,7 @@ import pytest
 from raykeeper.archive.compaction import compact_run
 from raykeeper.archive.expiry import expire, plan_expiry
 from raykeeper.archive.keys import RunKey
+from raykeeper.cleanup import proof
 from raykeeper.collect.logs import recorder
 from raykeeper.collect.logs.handover import DAY, HandoverPolicy
 from raykeeper.collect.settings import UpkeepPolicy
@@ -261,6 +262,16 @@ def test_an_import_takes_no_trimmed_file_for_a_lost_one(tmp_path):
         node.kill()
         import_log_dir(node.store, "c", node.session.logs)
         node.check()
+
+
+def test_the_proof_for_an_ended_session_loads_only_what_is_still_on_the_disk(tmp_path, monkeypatch):
+    with StandingNode(tmp_path, UpkeepPolicy(True, 100), handovers=OFTEN) as node:
+        live_for(node, 20)
+        node.stop()
+        loaded, check = [], proof._first_missing
+        monkeypatch.setattr(proof, "_first_missing", lambda *given: loaded.append(given[0]) or check(*given))
+        assert proof.find_shortfall(node.store, RUN, node.session.logs, "box") is None
+        assert len({one.id for part in loaded[0].segments for one in part.contents.streams}) < 100
 
 
 def test_without_a_policy_nothing_is_deleted(tmp_path):

@@ -266,3 +266,12 @@ def test_an_unparsable_export_file_is_kept_only_if_it_is_the_users_and_its_gap_s
     (gap,) = find().gaps()
     assert (b"hunter2" in stored_bytes(store.location)) is not ours
     assert ("left out" in gap.detail, "are stored" in gap.detail) == (ours, not ours)
+
+
+def test_a_node_whose_resources_come_in_another_order_has_not_changed(session, record, find):
+    cluster = Cluster(record(session.start_node(head=True)).catch_up())
+    for resources in ({"CPU": 1, "GPU": 2}, {"GPU": 2, "CPU": 1}):
+        cluster.tables["nodes"] = [{"node_id": NODE, "state": "ALIVE", "resources_total": resources}]
+        cluster.survey(40)
+    assert cluster.asked.count(("nodes",)) > 1
+    assert len(stored_records(find(), "state", "nodes")) == 1

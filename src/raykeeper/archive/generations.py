@@ -90,14 +90,13 @@ class Generation:
 
 # The fingerprint of a generation's first so many bytes, or None if they cannot be read.
 Fingerprinter = Callable[[Generation, int], int | None]
-StreamFilter = Callable[[StreamRecord], bool]
 
 
 def assemble(
-    segments: Iterable[tuple[str, Segment]], fingerprint_at: Fingerprinter, wants: StreamFilter | None = None
+    segments: Iterable[tuple[str, Segment]], fingerprint_at: Fingerprinter
 ) -> dict[tuple[str, str], list[Generation]]:
     """Take (site, segment) in the order written. Give generations by (channel, name), oldest first."""
-    streams = _streams(segments, wants)
+    streams = _streams(segments)
     copies = _sites_of_copies(streams)
     renamed = _later_names(streams)
     by_name: dict[tuple[str, str], list[Generation]] = defaultdict(list)
@@ -159,18 +158,17 @@ def _distinct(extents: Iterable[Extent]) -> list[Extent]:
     return [unique[key] for key in sorted(unique)]
 
 
-def _streams(segments: Iterable[tuple[str, Segment]], wants: StreamFilter | None) -> list[Generation]:
+def _streams(segments: Iterable[tuple[str, Segment]]) -> list[Generation]:
     streams: dict[str, Generation] = defaultdict(Generation)
     records: dict[tuple[str, str], StreamRecord] = {}
     for site, segment in segments:
-        for record in filter(wants, segment.contents.streams):
+        for record in segment.contents.streams:
             known = records.get((record.id, record.writer))
             if known is None or known.news_order <= record.news_order:
                 records[record.id, record.writer] = record
             streams[record.id].sites.add(site)
         for piece in segment.contents.pieces:
-            if wants is None or piece.stream in streams:
-                streams[piece.stream].extents.append(Extent(piece, segment))
+            streams[piece.stream].extents.append(Extent(piece, segment))
     for record in records.values():
         streams[record.id].records.append(record)
     described = {key: stream for key, stream in streams.items() if stream.records}

@@ -9,7 +9,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
-from raykeeper.archive.generations import Extent, Generation, StreamFilter, assemble
+from msgspec.structs import replace
+
+from raykeeper.archive.generations import Extent, Generation, assemble
 from raykeeper.archive.keys import (
     RunKey,
     SegmentKey,
@@ -24,6 +26,7 @@ from raykeeper.archive.records import (
     Erasure,
     FlushRange,
     GapRecord,
+    StreamRecord,
     WriterRecord,
     fingerprint,
 )
@@ -38,6 +41,7 @@ _FRAMES_EACH = 2
 _CACHES_IN_USE = 4
 
 WriterChoice = Callable[[Sequence[str]], Iterable[str]]
+StreamFilter = Callable[[StreamRecord], bool]
 
 _lock = threading.Lock()
 _in_use: list[weakref.ref[FrameCache]] = []
@@ -214,9 +218,10 @@ class ArchiveReader:
     def _load(self, listed: Sequence[StoredSegment]) -> None:
         def load(stored: StoredSegment) -> Segment | DamageError:
             try:
-                return read_segment(self._store, str(stored.key), stored.size)
+                segment = read_segment(self._store, str(stored.key), stored.size)
             except DamageError as error:
                 return error
+            return _narrowed(segment, self._wants) if self._wants else segment
 
         fresh = [stored for stored in listed if stored not in self._segments]
         loaded = {**self._segments, **dict(zip(fresh, fetch_each(self._store, load, fresh), strict=True))}
@@ -246,9 +251,7 @@ class ArchiveReader:
 
     def _assemble(self, holes: Sequence[FlushRange]) -> None:
         intact = self._intact()
-        self.generations = assemble(
-            ((key.site, segment) for key, segment in intact), self.fingerprint_at, self._wants
-        )
+        self.generations = assemble(((key.site, segment) for key, segment in intact), self.fingerprint_at)
         self.of_records = {key: found for key, found in self.generations.items() if key[0] != FILE_CHANNEL}
         for generation in chain.from_iterable(self.generations.values()) if self._first_kept else ():
             stored_from = generation.extents[0].piece.offset if generation.extents else generation.size
@@ -318,6 +321,14 @@ def since_last_handover(writers: Sequence[str]) -> list[str]:
     """Those that know every file which is still followed."""
     last = _last_successor(writers)
     return [writer for writer in writers if writer >= last]
+
+
+def _narrowed(segment: Segment, wants: StreamFilter) -> Segment:
+    index = segment.contents
+    streams = list(filter(wants, index.streams))
+    unwanted = {one.id for one in index.streams}.difference(one.id for one in streams)
+    pieces = [piece for piece in index.pieces if piece.stream not in unwanted]
+    return segment._replace(contents=replace(index, streams=streams, pieces=pieces))
 
 
 def _last_successor(writers: Sequence[str]) -> str:

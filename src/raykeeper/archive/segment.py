@@ -38,7 +38,8 @@ _FOOTER_MAGIC = b"raykeep\n"
 _FIRST_READ = 64 << 10
 # Below this, files share a frame: small frames compress badly.
 OWN_FRAME = 512 << 10
-_TIGHT_LEVEL = 9
+# At its own size, level 9 has 16 MiB of tables, which glibc then keeps for each thread that has merged.
+_TIGHT = zstandard.ZstdCompressionParameters.from_level(9, hash_log=18, chain_log=17, write_checksum=True)
 LARGEST_FLUSH = 12 << 20
 _MOST_RAW = 64 << 20
 
@@ -69,7 +70,7 @@ def pack(record: object, *, tightly: bool = False) -> bytes:
     # Half a character in a label or a message must not stop the recording. Paths are escaped before this.
     text = json_codec.encode_lossy(record)
     if tightly:
-        return zstandard.ZstdCompressor(level=_TIGHT_LEVEL, write_checksum=True).compress(text)
+        return zstandard.ZstdCompressor(compression_params=_TIGHT).compress(text)
     return _codecs.compressor.compress(text)
 
 

@@ -11,7 +11,7 @@ from raykeeper.archive.erasure import blanked
 from raykeeper.archive.generations import Generation
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.ranges import RangeSet
-from raykeeper.archive.reader import ArchiveReader
+from raykeeper.archive.reader import ArchiveReader, StreamFilter
 from raykeeper.archive.records import FILE_CHANNEL, escape_path
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.collect.logs.inotify import InotifyWatcher
@@ -20,7 +20,7 @@ from raykeeper.collect.logs.tree import DescriptorBudget, LogTree, TrackedFile
 from raykeeper.collect.state.export_events import UNREADABLE, records_name, stored_export_offsets, whole_lines
 from raykeeper.errors import DamageError
 from raykeeper.importer.log_directory import imported_sites
-from raykeeper.raycompat.logs.layout import logical_name
+from raykeeper.raycompat.logs.layout import is_of_a_process, logical_name
 from raykeeper.raycompat.state.export_files import OWN_EXPORTS_MARKER, exported_kind
 from raykeeper.records.state import STATE_CHANNEL
 
@@ -51,10 +51,11 @@ def find_shortfall(store: Store, run: RunKey, log_dir: Path, host: str | None = 
         for path, reason in (changes.skipped | changes.denied).items():
             if not _holds_no_data(log_dir / path):
                 return f"{path} is not archived. {reason}"
+        wants = _is_needed_for(tree)
         if host is None:
-            reader = ArchiveReader(store, run, imported_sites(store, run, tree))
+            reader = ArchiveReader(store, run, imported_sites(store, run, tree), wants=wants)
         else:
-            reader = read_directory(store, run, live_site(tree, host), node_ids_in(tree))
+            reader = read_directory(store, run, live_site(tree, host), node_ids_in(tree), wants=wants)
         if reader.damage:
             return reader.damage[0]
         try:
@@ -62,6 +63,15 @@ def find_shortfall(store: Store, run: RunKey, log_dir: Path, host: str | None = 
             return _first_missing(reader, tree) or find_refusal(store, run, log_dir.parent)
         except DamageError as error:
             return str(error).partition("\n")[0]
+
+
+def _is_needed_for(tree: LogTree) -> StreamFilter:
+    """A node that stayed up for a year has stored a million files that have long been trimmed."""
+    names = {escape_path(logical_name(path)[0]) for path in tree.files}
+    for file in list(tree.files.values()):
+        if (kind := exported_kind(file.path)) and (descriptor := tree.descriptor_of(file)) is not None:
+            names.add(records_name(kind, whole_lines(descriptor, 0)))
+    return lambda one: one.name in names or (one.channel == FILE_CHANNEL and not is_of_a_process(one.name))
 
 
 def _first_missing(reader: ArchiveReader, tree: LogTree) -> str | None:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from raykeeper.archive.catalog import is_pruned
 from raykeeper.archive.generations import Generation
 from raykeeper.archive.keys import RunKey, is_successor
-from raykeeper.archive.reader import ArchiveReader, WriterChoice, since_last_handover
+from raykeeper.archive.reader import ArchiveReader, StreamFilter, WriterChoice, since_last_handover
 from raykeeper.archive.records import FILE_CHANNEL, STOPPED, GapRecord, Handover, StreamRecord, fingerprint
 from raykeeper.archive.stores.location import ensure_archive
 from raykeeper.archive.stores.protocol import Store
@@ -87,7 +87,12 @@ def by_this_clock(handover: Handover, boot: str, booted: float) -> Handover:
 
 
 def read_directory(
-    store: Store, run: RunKey, site: str, nodes: Collection[str], choose: WriterChoice | None = None
+    store: Store,
+    run: RunKey,
+    site: str,
+    nodes: Collection[str],
+    choose: WriterChoice | None = None,
+    wants: StreamFilter | None = None,
 ) -> ArchiveReader:
     """A site, with those that hosts of other names made of the same directory."""
     same = [
@@ -99,7 +104,7 @@ def read_directory(
             for node in life.nodes
         )
     ]
-    return ArchiveReader(store, run, [site, *same], choose=choose)
+    return ArchiveReader(store, run, [site, *same], choose=choose, wants=wants)
 
 
 def resume_point(generation: Generation) -> StreamRecord:

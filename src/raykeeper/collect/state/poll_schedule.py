@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import time
 from collections import defaultdict
@@ -20,6 +21,7 @@ from raykeeper.raycompat.state.tasks import TaskRecord, task_from_row
 from raykeeper.records.state import DOCUMENTS, STATE_CHANNEL, StateRecord
 
 _TABLES = [kind for kind in LISTED if kind not in ("jobs", "tasks")]  # Those two have their own schedules.
+_WITH_MAPS = ("nodes", "actors", "placement_groups")
 _DOCUMENTS = {"version": 3600.0, "cluster_metadata": 3600.0, "cluster_status": 30.0, "node_summary": 120.0}
 _WARM_UP, _WARM_UP_PACE = 30.0, 10.0  # Ray's first reports are empty.
 _QUIET_PACE, _SERVES_PACE = 30.0, 4.0
@@ -130,7 +132,8 @@ class PollSchedule:
         self._asked_at[question] = self._clock()
         listing, before, seen = dashboard.rows(kind, **equal), self._seen[question], set()
         for text, row in listing:
-            seen.add(mark := hash(text))
+            # Ray gives a map's keys in another order each time.
+            seen.add(mark := hash(json.dumps(row, sort_keys=True) if kind in _WITH_MAPS else text))
             yield row, None if mark in before else mark
         before &= seen
         now = self._clock()
