@@ -72,7 +72,7 @@ def per_node_day(scratch: Path) -> Figures:
             yield from _measure("busy", watched, *_BUSY)
             for proxy, _ in watched.values():
                 proxy.faults = Faults(refuse=1.0)
-            yield from _measure("503 to a busy", watched, 0, _BUSY[1])
+            yield from _measure("503 to a busy", watched, *_BUSY)
 
 
 def _measure(

@@ -28,6 +28,7 @@ def test_refs_and_options(scene, trials):
                 ["grep", "e", chance.choice(["--since", "--until", "-m", "-C", "--file"]), word],
                 ["grep", spoil_text(chance, r"(a|b)+[c-d]{1,2}\d").replace("\0", "\udcff")],
                 ["prune", chance.choice(["--older-than", "--max-size", "--keep-last", "--cluster"]), word],
+                ["prune", "--job", ref],
                 ["verify", ref, word],
             ]
         )

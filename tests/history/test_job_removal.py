@@ -105,6 +105,15 @@ def test_the_plan_deletes_nothing_and_yes_deletes_the_job(ended, store, cli):
     cli("grep", SECRET, "--all", status=1)
 
 
+def test_a_reader_that_has_the_run_open_forgets_it_too(ended, store, find):
+    ended.stop()
+    view = find().view
+    assert SECRET in str(view.state().rows("jobs"))
+    remove(store.inner)
+    view.refresh()
+    assert SECRET not in str([view.state().rows(kind) for kind in ("jobs", "actors", "workers")])
+
+
 def test_what_is_no_ended_job_is_refused(session, record, cli):
     session.start_node(head=True).append("events/event_JOBS.log", job_event("going"))
     session.append("job-driver-going.log", "x\n")

@@ -88,6 +88,7 @@ class ArchiveReader:
         """
         self.writers: list[str] = []  # All that have not expired, in order.
         self.expired_before = 0.0
+        self.erasures = 0
         self._first_kept: dict[str, str] = {}  # By site.
         self._choose, self._wants = choose, wants
         self._unread: set[str] = set()
@@ -263,6 +264,7 @@ class ArchiveReader:
             for generation in generations
             for record in generation.records
         }
+        self.erasures = sum(len(segment.contents.erased) for _, segment in intact)
         erasures: dict[int, list[Erasure]] = defaultdict(list)
         for erasure in (one for _, segment in intact for one in segment.contents.erased):
             if erased := self._by_stream.get(erasure.stream):

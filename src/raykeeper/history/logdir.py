@@ -187,7 +187,7 @@ class LogDirectory:
         ]
         self._erased = (
             [log for log in self.logs if any(part.erasures for part in log.generations)]
-            if any(segment.contents.erased for segment in self.reader.segments)
+            if self.reader.erasures
             else []
         )
         self.dropped_logs = [log for log in self._erased if all(part.is_dropped for part in log.generations)]

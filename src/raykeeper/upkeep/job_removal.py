@@ -26,7 +26,7 @@ from raykeeper.upkeep.job_traces import JobSigns, JobTraces, find_traces, is_own
 
 # Seconds for a live writer to store the job's last lines, and a merge that it had begun.
 _SETTLING, _SETTLING_ON_A_BUCKET = 3.0, 15.0
-_MOST_PASSES = 12
+_MOST_PASSES = 20  # Long enough for a collector that has died to count as silent.
 
 
 @dataclass
@@ -156,7 +156,8 @@ def _revise_summaries(view: RunView, job: RemovedJob) -> int:
     """How many listed the job. A live writer replaces its own, once it has learned of the removal."""
     store, catalog, now = view.store, view.catalog, time.time()
     lives = (one.summary.life for place in view.places for one in place.beating(now))
-    live = {life.writer for life in lives if not life.has_successor}
+    newest = {life.site: life for life in sorted(lives, key=lambda life: life.writer)}
+    live = {life.writer for life in newest.values() if not life.has_successor}
     keys = _summaries_that_list(catalog, job)
     for key in (key for key in keys if writer_of_summary(key) not in live):
         kept = [replace(without_jobs(summary, [job]), heard=at) for summary, at in catalog.objects[key]]

@@ -32,7 +32,7 @@ _SAMPLES_IN_A_STALL, _FEWEST_IN_A_STALL = 6, 3
 _SHARE_OF_THE_HOST = 0.005
 _CPU_A_READING = 0.015  # py-spy's seconds for one process.
 _LONGEST_REPEAT = 3600.0
-_DIRECTORY_POLL, _BUCKET_POLL = 0.5, 2.0
+_DIRECTORY_POLL, _BUCKET_POLL, _LONGEST_POLL = 0.5, 2.0, 15.0
 _AT_ONCE = 8
 
 
@@ -131,16 +131,20 @@ class StackSampler:
             self._on_stall(self._run, drivers)
 
     def _listen(self) -> None:
-        is_remote = self._store.is_remote
+        is_remote, failures = self._store.is_remote, 0
         while not self._closed.is_set():
             was_listening, self._is_listening = self._is_listening, not is_remote or self._has_work()
             if self._is_listening != was_listening:
                 listener = records.StackListener(time.time(), self._is_listening)
                 self._notes.replace(records.CHANNEL, records.LISTENER, listener)
             if self._is_listening:
+                failures += 1
                 with contextlib.suppress(StoreError, OSError, RuntimeError):
                     self._answer(latest_request(self._store, self._run))
-            self._closed.wait(_BUCKET_POLL if is_remote else _DIRECTORY_POLL)
+                    failures = 0
+            self._closed.wait(
+                backoff(failures, _BUCKET_POLL if is_remote else _DIRECTORY_POLL, _LONGEST_POLL)
+            )
 
     def _has_work(self) -> bool:
         return bool(self._tracks) or any(self._titles(with_idle=False))

@@ -76,7 +76,7 @@ class RunState:
         self._view = view
         self._wanted = wanted
         self._reader = StateReader()
-        self._revision = -1
+        self._revision, self._erasures = -1, 0
         self._ending: Cutoff | None = None
         self._tables: dict[str, list[Row]] = {}
         self._task_table: TaskTable | None = None
@@ -202,7 +202,10 @@ class RunState:
     def _current(self) -> StateReader:
         view = self._view
         if self._revision != view.revision:
-            self._reader.directories = view.open([place for place in view.places if self._wanted(place)])
+            directories = view.open([place for place in view.places if self._wanted(place)])
+            if (erasures := sum(one.reader.erasures for one in directories)) != self._erasures:
+                self._reader, self._erasures = StateReader(), erasures  # It has rows that are now gone.
+            self._reader.directories = directories
             self._ending = run_ending(view.places, time.time())
             self._revision, self._tables, self._task_table, self._jobs = view.revision, {}, None, None
             self._libraries = None
