@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from raykeeper.collect.logs import segment_planner
+from raykeeper.collect.logs import deleted_files
 from tests.doubles.recording import exported
 from tests.doubles.sessions import tree
 
@@ -66,7 +66,7 @@ def test_a_fast_link_soon_has_whole_segments(session, record, link, latency, req
 def test_deleted_files_are_not_held_without_limit_behind_a_slow_link(
     store, session, record, link, monkeypatch
 ):
-    monkeypatch.setattr(segment_planner, "_MOST_PINNED", 10)
+    monkeypatch.setattr(deleted_files, "_MOST_PINNED", 10)
     link.rate, uploads = MBIT / 8, []
     path = session.append("big.log", random.Random(0).randbytes(2 << 20))
     recorder = record(spawn=uploads.append).step()

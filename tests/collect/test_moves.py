@@ -208,7 +208,7 @@ def test_a_large_deleted_file_is_followed_for_as_long_as_its_writer_has_it(store
 
 def test_a_large_deleted_file_whose_writer_cannot_be_seen_is_a_gap(store, session, record, monkeypatch):
     monkeypatch.setattr(
-        "raykeeper.collect.logs.segment_planner.has_writer", lambda descriptor: None, raising=False
+        "raykeeper.collect.logs.deleted_files.has_writer", lambda descriptor: None, raising=False
     )
     path = session.append("x.log", bytes(5 << 20))
     recorder = record().catch_up()
@@ -228,7 +228,7 @@ def crowd_out(session, recorder):
 
 def hide_writers(monkeypatch):
     """As for a collector that does not own the files."""
-    for module in ("collect.logs.follower", "collect.logs.segment_planner", "host.files"):
+    for module in ("collect.logs.follower", "collect.logs.deleted_files", "host.files"):
         monkeypatch.setattr(f"raykeeper.{module}.has_writer", lambda descriptor: None)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from raykeeper.archive import generations
 from raykeeper.archive.keys import RunKey
-from raykeeper.collect.logs import segment_planner
+from raykeeper.collect.logs import deleted_files
 from raykeeper.collect.logs.follower import SNAPSHOT_INTERVAL
 from raykeeper.history.archive import Archive
 from tests.doubles.recording import exported
@@ -124,7 +124,7 @@ def test_a_deleted_directory_is_still_read_to_its_end(store, session, record):
 def test_deleted_files_are_not_held_without_limit_while_the_store_is_down(
     store, session, record, monkeypatch
 ):
-    monkeypatch.setattr(segment_planner, "_MOST_PINNED", 10)
+    monkeypatch.setattr(deleted_files, "_MOST_PINNED", 10)
     path = session.append("x.log", b"12345")
     recorder = record().catch_up()
     store.go_down()

@@ -7,6 +7,7 @@ import pytest
 
 from raykeeper.archive.stores.location import ensure_archive
 from raykeeper.collect.collector import Collector
+from raykeeper.collect.logs.handover import HandoverPolicy
 from raykeeper.collect.record_buffer import MOST_WAITING
 from raykeeper.collect.settings import CollectorSettings
 from raykeeper.collect.state.poll_schedule import PollSchedule
@@ -275,3 +276,10 @@ def test_a_node_whose_resources_come_in_another_order_has_not_changed(session, r
         cluster.survey(40)
     assert cluster.asked.count(("nodes",)) > 1
     assert len(stored_records(find(), "state", "nodes")) == 1
+
+
+def test_what_goes_on_is_recorded_again_after_a_handover(session, record, find):
+    cluster = Cluster(record(session.start_node(head=True), handovers=HandoverPolicy(seconds=100)).catch_up())
+    cluster.tables["actors"] = [{"actor_id": "a", "state": "ALIVE"}, {"actor_id": "b", "state": "DEAD"}]
+    cluster.survey(70)
+    assert [one["row"]["actor_id"] for one in stored_records(find(), "state", "actors")] == ["a", "b", "a"]

@@ -71,7 +71,7 @@ class RecordBuffer:
     def __init__(self, writer: str, wake: Callable[[], None]) -> None:
         self.urgent = False
         self.waiting = 0  # Bytes.
-        self._writer = writer
+        self.writer = writer
         self._wake = wake
         self._lock = threading.Lock()
         self._lines: dict[tuple[str, str], list[bytes]] = {}
@@ -138,7 +138,7 @@ class RecordBuffer:
 
     def hand_over(self, writer: str) -> None:
         """Begin new streams, so that no record is cut in two when the old ones expire."""
-        self._writer, self._streams = writer, {}
+        self.writer, self._streams = writer, {}
 
     def fill(self, builder: SegmentBuilder, now: float, removed: Sequence[RemovedJob] = ()) -> None:
         """Ray still lists the jobs that were `removed` from the archive."""
@@ -174,7 +174,7 @@ class RecordBuffer:
     ) -> None:
         for key, waiting in lines.items():
             if key not in self._streams:
-                self._streams[key] = MemoryStream(self._writer, *key)
+                self._streams[key] = MemoryStream(self.writer, *key)
             self._streams[key].write(builder, b"".join(waiting), now)
         for key, line in latest.items():
-            MemoryStream(self._writer, *key, snapshot=True).write(builder, line, now)
+            MemoryStream(self.writer, *key, snapshot=True).write(builder, line, now)

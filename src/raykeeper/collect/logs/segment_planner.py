@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
@@ -12,13 +10,13 @@ from msgspec.structs import replace
 from raykeeper.archive.records import GapRecord, Handover, StreamRecord, escape_path, unescape_path
 from raykeeper.archive.segment import SegmentBuilder
 from raykeeper.collect.logs.crowd_scan import CrowdScan
+from raykeeper.collect.logs.deleted_files import DeletedFiles
 from raykeeper.collect.logs.follower import FileFollower, stream_gap
 from raykeeper.collect.logs.missed_files import MissedFileCounter, chain_starts, is_start_in_doubt
 from raykeeper.collect.logs.resume import ResumeState, find_stream
 from raykeeper.collect.logs.tree import LogTree, TrackedFile, TreeChanges
 from raykeeper.collect.state.export_events import ExportFileRecorder
 from raykeeper.host.boot import boot_id, booted_at
-from raykeeper.host.files import has_writer
 from raykeeper.raycompat.logs.layout import (
     COMMAND_OUT,
     ROTATED_COMMAND_LOGS,
@@ -28,11 +26,6 @@ from raykeeper.raycompat.logs.layout import (
 )
 from raykeeper.raycompat.logs.stderr_logging import NO_LOG_FILES, UNLOGGED, has_run_a_raylet, lacks_raylet_log
 
-# A deleted file is held while its writer has it open. Where that cannot be told, small ones are held to
-# the end, and others until they are quiet.
-_AFTERLIFE = 5.0
-_SMALL_FILE, _MOST_LINGERING = 4 << 20, 256
-_MOST_PINNED = 1 << 30
 # Seconds between looks at every file, for each file there is. inotify misses other hosts' writes.
 _SWEEP_WATCHED, _SWEEP_POLLED = 4e-3, 5e-4
 _RECENT = 120.0
@@ -70,8 +63,7 @@ class SegmentPlanner:
         self._gaps: list[GapRecord] = []
         self._records: list[StreamRecord] = []
         self._missed = MissedFileCounter()
-        self._has_lost_events = False
-        self._presumed_whole: set[str] = set()  # Deleted files whose writers could not be seen.
+        self._deleted = DeletedFiles(tree)
         self._doubts: dict[str, int] = {}  # The rank of each log's gap that a further rotation disproves.
         self.disproved = 0  # Such gaps. Whoever counts gaps clears it.
         self._swept_at = now
@@ -135,8 +127,8 @@ class SegmentPlanner:
         """Open new files at once. Writes to open ones can wait for a close look, just before a flush."""
         hints = self.tree.hints
         blind = hints.partial or hints.overflowed
-        self._has_lost_events |= blind
-        for path in hints.written_late & self._presumed_whole:
+        self._deleted.has_lost_events |= blind
+        for path in hints.written_late & self._deleted.presumed_whole:
             self._declare("removed", "It was written to after it had been deleted.", path)
         pace = len(self._followers) * _SWEEP_POLLED if blind else 2 + len(self._followers) * _SWEEP_WATCHED
         if everywhere or hints.overflowed or (closely and not 0 <= now - self._swept_at < pace):
@@ -193,7 +185,7 @@ class SegmentPlanner:
             if self.export_recorder.is_ours(file.path) and not self.export_recorder.backlog(file):
                 self.tree.remove(file)
             self._drop(file)
-        self._presumed_whole.clear()
+        self._deleted.presumed_whole.clear()
         self._followers = dict(self._followers)
         self.tree.is_crowded = True
         names = {stream.name for stream in streams} - {one.stream.name for one in self._followers.values()}
@@ -298,12 +290,7 @@ class SegmentPlanner:
 
     def shed_deleted_files(self, now: float) -> None:
         """Deleted files that we hold open still fill the user's disk. Bound that while the store is down."""
-        held = sorted((f for f in self.tree.adrift if f.descriptor is not None), key=lambda f: f.modified_ns)
-        excess = sum(file.size for file in held) - min(_MOST_PINNED, self.tree.free_space()) if held else 0
-        for file in held:
-            if excess <= 0:
-                break
-            excess -= file.size
+        for file in self._deleted.beyond_the_limit():
             self._retire(self._followers[file], now)
 
     def _seek(self, streams: Collection[StreamRecord], now: float) -> None:
@@ -429,21 +416,19 @@ class SegmentPlanner:
 
     def _is_spent(self, file: TrackedFile, now: float, last: bool) -> bool:
         follower = self._followers[file]
-        if follower in self._waiting:
-            return False
-        if last or file.descriptor is None:
-            return True
-        if 0 <= now - follower.changed_at < _AFTERLIFE:
-            return False
-        if (is_written := _is_still_written(file.descriptor, file.size)) is not None:
-            return not is_written
-        cheap_to_hold = file.size < _SMALL_FILE and len(self.tree.adrift) < _MOST_LINGERING
-        return is_finished(file.path) or not cheap_to_hold
+        return follower not in self._waiting and (last or self._deleted.is_over(follower, now))
 
     def _retire(self, follower: FileFollower, now: float, *, last: bool = False) -> None:
         file = follower.file
         if not self.export_recorder.withholds(file):
-            self._record_end(follower, now, last=last)
+            is_behind = follower in self._waiting or follower.backlog > 0
+            stream = replace(
+                follower.stream, writer=self._writer, time=max(now, follower.stream.time), gone=True
+            )
+            gap = self._deleted.gap_at_the_end(follower, stream, is_behind=is_behind, last=last)
+            self._records.append(replace(stream, whole=gap is None))
+            self._retired.append(stream)
+            self._gaps += [gap] if gap and not stream.snapshot else []
         elif follower in self._waiting or (file.descriptor is None and self.export_recorder.backlog(file)):
             self._gaps.append(
                 GapRecord("removed", "An export file was deleted before all its records were stored.")
@@ -453,26 +438,6 @@ class SegmentPlanner:
         self._waiting.discard(follower)
         self._recent.discard(follower)
         del self._followers[file]
-
-    def _record_end(self, follower: FileFollower, now: float, *, last: bool) -> None:
-        file = follower.file
-        if file.descriptor is None:
-            is_written = file.path in self.tree.hints.written_late or file.may_grow
-            is_written = True if is_written is None and self._has_lost_events else is_written
-        else:
-            is_written = not last and _is_still_written(file.descriptor, file.size)
-        may_grow = not is_finished(file.path) if is_written is None else is_written
-        if is_written is None and not may_grow:
-            self._presumed_whole.add(file.path)
-        is_behind = follower in self._waiting or follower.backlog > 0
-        stream = replace(follower.stream, writer=self._writer, time=max(now, follower.stream.time), gone=True)
-        self._records.append(replace(stream, whole=not (is_behind or may_grow)))
-        self._retired.append(stream)
-        if is_behind and not stream.snapshot:
-            end = file.size if follower.backlog else None
-            self._gaps.append(stream_gap(stream, "removed", "It was deleted before its end was stored.", end))
-        elif may_grow and not stream.snapshot:
-            self._gaps.append(stream_gap(stream, "removed", "It was deleted, and may have had more."))
 
     def _may_lack_its_start(self, file: TrackedFile, now: float, *, known: bool) -> bool:
         rank = logical_name(file.path)[1]
@@ -495,14 +460,3 @@ class SegmentPlanner:
         if (reason, gap.path) not in self._declared:
             self._declared.add((reason, gap.path))
             self._gaps.append(gap)
-
-
-def _is_still_written(descriptor: int, size: int) -> bool | None:
-    """Whether a deleted file may grow past `size`, or None if that cannot be told."""
-    with contextlib.suppress(OSError):
-        is_open = has_writer(descriptor)
-        status = os.fstat(descriptor)  # Second, since its writer may write once more and then close it.
-        # NFS refuses leases for reasons of its own. There a deleted file keeps a hidden name.
-        if is_open is not None and not (is_open and status.st_nlink):
-            return is_open or status.st_size > size
-    return None

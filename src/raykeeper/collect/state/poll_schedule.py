@@ -58,6 +58,7 @@ class PollSchedule:
         self._asked_at: dict[str, float] = {}
         self._seen: dict[str, set[int]] = defaultdict(set)  # Hashes of the rows of each last answer.
         self._going: dict[str, set[str]] = defaultdict(set)  # Jobs and actors that have not ended.
+        self._recorded_by: dict[str, str] = {}  # The writer, by kind.
         self._starting = False  # A job is pending, and no log tells when that changes.
         self._unlisted: set[str] = set()  # Jobs whose tasks have not been listed since they ended.
         self._running: dict[tuple[str, int], bool] = {}  # At the last look, and whether that is recorded.
@@ -153,6 +154,9 @@ class PollSchedule:
 
     def _table(self, kind: str, dashboard: DashboardClient) -> None:
         going, starting, serves, asked = set(), False, False, time.time()
+        # What goes on is recorded once in each stint, so that it does not expire with an earlier one.
+        writer = self._notes.writer
+        is_new_stint = self._recorded_by.get(kind, writer) != writer
         for row, mark in self._news(dashboard, kind, kind):
             if not has_ended(kind, row):
                 going.add(row["job_id"] or "" if kind == "jobs" else id_of(kind, row))
@@ -162,13 +166,14 @@ class PollSchedule:
                 self._has_plain_nodes = True
             if kind == "jobs" and row.get("type") == "DRIVER" and self._files.exports_are_ours:
                 self._see_driver(row)
-            if mark is not None:
+            if mark is not None or (is_new_stint and not has_ended(kind, row)):
                 masked = self._files.masker.value(row)
                 self._files.digest.see_row(kind, masked)
                 if kind == "jobs" and row["job_id"]:
                     self._unlisted.add(row["job_id"])
-                if self._notes.append(STATE_CHANNEL, kind, StateRecord(asked, masked)):
+                if self._notes.append(STATE_CHANNEL, kind, StateRecord(asked, masked)) and mark is not None:
                     self._seen[kind].add(mark)
+        self._recorded_by[kind] = writer
         if kind in ("jobs", "actors"):
             self._going[kind] = going
         if kind == "jobs":
