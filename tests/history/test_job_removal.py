@@ -18,8 +18,10 @@ from raykeeper.collect.settings import UpkeepPolicy
 from raykeeper.history.archive import Archive, RemovedJobError
 from raykeeper.importer.log_directory import import_log_dir
 from raykeeper.raycompat.logs.mentions import JobMentions
+from raykeeper.records.removed_jobs import RemovedJob
 from raykeeper.records.state import STATE_CHANNEL, StateRecord
-from raykeeper.upkeep.job_removal import job_to_remove, plan_removal, remove_job
+from raykeeper.upkeep.job_removal import plan_removal, remove_job
+from raykeeper.upkeep.job_signs import job_to_remove
 from raykeeper.upkeep.verify import verify
 from tests.doubles.exports import job_event, stored_bytes
 from tests.doubles.sessions import NODE, SESSION
@@ -32,18 +34,21 @@ JOBS = {"leaky": ("05000000", "e5" * 28), "other": ("06000000", "f6" * 28)}
 
 def run_job(session, recorder, name, says, now):
     """As Ray 2.61 logs a submission whose actor raises in its constructor."""
-    (job, worker), stamp = JOBS[name], f"[{time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime(now))},000 I 1 1]"
+    (job, worker), stamp = JOBS[name], f"[{time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime(now))},000 I 10 10]"
     actor = f"{'ab' * 12}{job}"
     session.start_worker(worker, pid=int(job), job=job, says=f"{says}\n")
     session.append(f"job-driver-{name}.log", f"{says}\n")
     session.append("events/event_JOBS.log", job_event(name, at=now) + job_event(name, "FAILED", at=now))
     session.append("raylet.out", f"{stamp} Disconnecting\nRuntimeError: {says}\n worker_id={worker}\n")
-    session.append("gcs_server.out", f"{stamp} Failed:\n{says} actor_id={actor}\n{stamp} after {name}\n")
+    quoted = f"2026-01-02 03:04:05,678\tERROR {says}\n[2026-01-02 03:04:05,678 E 7 7] {says}\n"
+    session.append(
+        "gcs_server.out", f"{stamp} Failed: {says}\n{quoted}{says} actor_id={actor}\n{stamp} after {name}\n"
+    )
     times = {"start_time": int(now * 1000), "end_time": int(now * 1000)}
     rows = {
         "jobs": {"type": "SUBMISSION", "submission_id": name, "job_id": job, "status": "FAILED", **times},
         "actors": {"actor_id": actor, "state": "DEAD", "death_cause": {"error": says}},
-        "workers": {"worker_id": worker, "exit_detail": f"(actor_id={actor}, repr=<A>) {says}"},
+        "workers": {"worker_id": worker, "exit_detail": f"Worker exits with an exit code {says}."},
     }
     rows["jobs"]["message"] = says
     poll(recorder, rows, now)
@@ -112,6 +117,44 @@ def test_a_reader_that_has_the_run_open_forgets_it_too(ended, store, find):
     remove(store.inner)
     view.refresh()
     assert SECRET not in str([view.state().rows(kind) for kind in ("jobs", "actors", "workers")])
+
+
+def test_what_ray_files_under_no_job_goes_too(ended, session, store, find):
+    now, supervisor = ended.clock.now - 8, f"{'cd' * 12}01000000"
+    stamp = time.strftime("%Y-%m-%d %H:%M:%S,000", time.gmtime(now))
+    replica = "Replica(id='r1', deployment='D', app='a')"
+    session.append(
+        "dashboard_agent.log", f"{stamp}\tINFO Monitor events logs modified after {int(now) - 1800}\n"
+    )
+    session.append(
+        "serve/controller_5000000.log", f"INFO {stamp} controller 1 -- Starting {replica}.\n{SECRET}\n"
+    )
+    session.append("serve/replica_a_D_r1.log", f"INFO {stamp} a_D r1 -- {SECRET}\n")
+    session.append("serve/proxy_10.0.0.1.log", f"ERROR {stamp} proxy 10.0.0.1 -- {SECRET}\n")
+    session.append("runtime_env_setup-01000000.log", f"{stamp}\tINFO a.py:1 -- Downloading {SECRET}\n")
+    session.append("ray-data/ray-data.log", f"{stamp}\tERROR a.py:1 -- Full stack trace:\n{SECRET}\n")
+    session.append(
+        "raylet.out", f"[{stamp} E 10 10] Failed to create runtime env for job 01000000: {SECRET}\n"
+    )
+    session.append("raylet.out", f"[{stamp} W 10 10] Task attempt {'1' * 16}{supervisor} failed: {SECRET}\n")
+    os.utime(session.logs / "serve/controller_5000000.log", (now + 1, now + 1))
+    row = {"actor_id": supervisor, "name": "_ray_internal_job_actor_leaky", "death_cause": {"error": SECRET}}
+    poll(ended.recorder, {"actors": row}, now)
+    row = {"actor_id": f"{'ef' * 12}05000000", "job_id": "05000000", "name": "SERVE_REPLICA::a#D#r1"}
+    poll(ended.recorder, {"actors": row, "deployments": {"deployment": "D", "message": SECRET}}, now)
+    ended.stop()
+    remove(store.inner)
+    check(store.inner)
+
+
+def test_a_later_job_of_the_same_name_stays(ended, session, store, cli):
+    ended.stop()
+    remove(store.inner)
+    session.append("job-driver-leaky.log", "the second\n")
+    session.append("events/event_JOBS.log", job_event("leaky", at=ended.clock.now + 99))
+    import_log_dir(store, "c", session.logs)
+    cli("prune", "--job", "05000000", "--yes")
+    assert cli("logs", "leaky").stdout == b"the second\n"
 
 
 def test_what_is_no_ended_job_is_refused(session, record, cli):
@@ -210,7 +253,8 @@ def test_a_merge_that_lands_after_the_first_pass_is_erased_too(ended, store, tmp
     ],
 )
 def test_an_entry_is_the_jobs_only_if_it_names_it(text, expected):
-    assert JobMentions(["05000000"], "train", ["e5" * 28]).is_in(text.encode()) is expected
+    job = RemovedJob(time=0, ids=("05000000",), submission="train", workers=frozenset(["e5" * 6]))
+    assert JobMentions(job).is_in(text.encode()) is expected
 
 
 def test_the_ranges_within_a_range():

@@ -9,7 +9,8 @@ from raykeeper.cli.output.terminal import ProgressLine, say
 from raykeeper.diagnose.briefs.cache import forget_all_here
 from raykeeper.history.archive import Archive, RemovedJobError
 from raykeeper.host.escapes import one_line
-from raykeeper.upkeep.job_removal import RemovalPlan, job_to_remove, plan_removal, remove_job
+from raykeeper.upkeep.job_removal import RemovalPlan, plan_removal, remove_job
+from raykeeper.upkeep.job_signs import job_to_remove
 from raykeeper.wording import counted, size_text
 
 _ELSEWHERE = (
@@ -37,6 +38,8 @@ def prune_job(archive: Archive, ref: str, within: str | None, *, yes: bool, as_j
     elif rows := _rows(plan):
         print_table(("ACTION", "WHAT", "WHERE"), rows)
     say(one_line(_outcome(plan, done=yes)))
+    if plan.living:
+        say(f"It has left {counted(plan.living, 'detached actor')}. What is printed there later is stored.")
     if plan.absent:
         hosts = one_line(", ".join(plan.absent[:5]))
         say(f"The collectors on {hosts} are silent. If they come back and store more of it, run this again.")

@@ -25,7 +25,7 @@ from raykeeper.history.overview import (
     node_deaths,
 )
 from raykeeper.raycompat.logs.labels import link_drivers, nodes_in
-from raykeeper.raycompat.logs.layout import is_of_a_process, parse_log_name
+from raykeeper.raycompat.logs.layout import COMMAND_OUT, is_of_a_process, parse_log_name
 from raykeeper.raycompat.state.events import is_event_log
 from raykeeper.records.names import ARTIFACT_CHANNEL
 
@@ -83,6 +83,8 @@ class LogDirectory:
             until = f"{datetime.fromtimestamp(self.reader.expired_before):%Y-%m-%d %H:%M:%S}"
             gaps.append(Gap(EXPIRED, f"What was recorded before {until} has expired.", node))
         gaps += [Gap(ERASED, _ERASED, log.node, log.name) for log in self._erased]
+        if any(log.name == COMMAND_OUT for log in self.dropped_logs):
+            gaps.append(Gap(ERASED, "The output of `run`'s command was removed on request.", node))
         state = self.place.state(time.time())
         if state != "live":
             explained = _explained(recorded)

@@ -223,7 +223,7 @@ class _Import:
         self._modified: dict[str, int] = {}  # Of each log's newest file so far.
         self._lost_starts: dict[str, GapRecord] = {}  # By log, until one of its files turns out to be stored.
         self._export_recorder = ExportFileRecorder(tree, writer.id)
-        self._export_recorder.digest.removed = removed_jobs(writer.link, writer.run)
+        self._export_recorder.digest.leave_out(removed_jobs(writer.link, writer.run))
         self._export_recorder.done_before = stored_export_offsets(reader)
 
     def declare(self, reason: str, detail: str, path: str) -> None:

@@ -13,6 +13,9 @@ from raykeeper.archive.records import SiteSummary
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.errors import MissingObjectError
 
+WORKER_PREFIX = 12
+_LAG = 5.0  # Of the event that tells of a job's end.
+
 
 class RemovedJob(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """A job or a submission, and when it was removed."""
@@ -23,24 +26,28 @@ class RemovedJob(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     started: float = 0.0
     ended: float = 0.0
     is_of_the_command: bool = False  # It printed to the output of `run`'s command.
+    supervisors: frozenset[str] = frozenset()  # The actors that ran a submission, for one of Ray's own jobs.
+    workers: frozenset[str] = frozenset()  # The starts of their ids.
+    logs: frozenset[str] = frozenset()  # Those that have no id in their name or their first lines.
 
     @property
     def name(self) -> str:
         return self.submission or self.ids[0]
 
     def owns(self, row: Mapping[str, Any]) -> bool:
-        """Whether a row of Ray's state is of this job, or quotes one of its actors."""
+        """Whether a row of Ray's state is of this job."""
         if self.submission and row.get("submission_id") == self.submission:
-            return (row.get("start_time") or 0) <= self.ended * 1000 + 1  # Ray lets the id be used again.
+            # Ray lets the id be used again. The cluster's clock may be ahead of ours.
+            return (row.get("start_time") or row.get("end_time") or 0) / 1000 <= max(
+                self.time, self.ended + _LAG
+            )
         ids = (row.get(key) or "" for key in ("job_id", "creator_job_id", "task_id", "actor_id"))
-        return any(id.endswith(self.ids) for id in ids) or any(
-            f"{id}, repr=" in (row.get("exit_detail") or "") for id in self.ids
-        )
+        if any(id.endswith(self.ids) for id in ids) or row.get("actor_id") in self.supervisors:
+            return True
+        return "task_id" not in row and (row.get("worker_id") or "")[:WORKER_PREFIX] in self.workers
 
     def owns_record(self, line: bytes) -> bool:
         """Of a line on the channel `state`."""
-        if not self.submission and not any(id.encode() in line for id in self.ids):
-            return False
         try:
             record = msgspec.json.decode(line)
             return self.owns(record.get("row", record))

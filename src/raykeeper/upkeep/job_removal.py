@@ -15,14 +15,13 @@ from raykeeper.archive.erasure import ErasureSet, delete_superseded, revise, sup
 from raykeeper.archive.keys import RunKey, revised_summary_key, writer_of_summary
 from raykeeper.archive.segment import Segment, pack
 from raykeeper.archive.stores.protocol import Store
-from raykeeper.errors import DamageError, MissingObjectError, RaykeeperError, UsageError
+from raykeeper.errors import DamageError, MissingObjectError, RaykeeperError
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.runview import RunView
-from raykeeper.history.selection import Selection
-from raykeeper.raycompat.libraries import data
 from raykeeper.raycompat.state.schemas import has_ended
-from raykeeper.records.removed_jobs import RemovedJob, note_removal, removed_jobs, without_jobs
-from raykeeper.upkeep.job_traces import JobSigns, JobTraces, find_traces, is_own
+from raykeeper.records.removed_jobs import RemovedJob, note_removal, without_jobs
+from raykeeper.upkeep.job_signs import signs_of
+from raykeeper.upkeep.job_traces import JobTraces, find_traces
 
 # Seconds for a live writer to store the job's last lines, and a merge that it had begun.
 _SETTLING, _SETTLING_ON_A_BUCKET = 3.0, 15.0
@@ -40,32 +39,8 @@ class RemovalPlan:
     entries: Counter[str] = field(default_factory=Counter)  # By shared log.
     records: int = 0
     objects: int = 0  # Those that are to be replaced or deleted.
+    living: int = 0  # Its detached actors.
     absent: list[str] = field(default_factory=list)  # Hosts whose collectors may yet store more of it.
-
-
-def job_to_remove(selection: Selection, now: float) -> RemovedJob:
-    if selection.kind not in ("job", "submission"):
-        raise UsageError(f"{selection.id} is a {selection.kind}, not a job. `raykeeper ls jobs` lists those.")
-    view, rows = selection.view, selection.rows()
-    own = {"submission_id" if selection.kind == "submission" else "job_id": selection.id}
-    for earlier in removed_jobs(view.store, view.key):
-        if earlier.owns(rows[0] if rows else own):
-            return earlier
-    if any(not has_ended("jobs", row) for row in rows):
-        raise UsageError(f"Job {selection.id} is still running, and would go on printing. Stop it first.")
-    row, submissions = rows[0] if rows else own, view.state().submissions_by_job()
-    submission = row.get("submission_id") or submissions.get(selection.id, "")
-    logs = selection.files()
-    ids = {row.get("job_id"), *(id for id, its in submissions.items() if its == submission)}
-    ids |= {log.labels.get("job") for log in logs}
-    return RemovedJob(
-        time=now,
-        ids=tuple(sorted(filter(None, ids))),
-        submission=submission,
-        started=float(row.get("start_time") or 0) / 1000 or view.places[0].started,
-        ended=float(row.get("end_time") or 0) / 1000 or now,
-        is_of_the_command=not submission and "command" in selection.run.facts,
-    )
 
 
 def plan_removal(store: Store, run: RunKey, job: RemovedJob) -> RemovalPlan:
@@ -76,6 +51,11 @@ def plan_removal(store: Store, run: RunKey, job: RemovedJob) -> RemovalPlan:
         plan.records += traces.records
         plan.objects += len(segments) + sum(len(superseded(store, run, one)) for one in directory.place.sites)
     plan.objects += len(_summaries_that_list(view.catalog, job)) + len(_causes(store, run))
+    actors = view.state().rows("actors").rows
+    plan.living = sum(
+        job.owns(row) and not has_ended("actors", row) and not (row["class_name"] or "_").startswith("_")
+        for row in actors
+    )
     plan.absent = [
         place.facts.get("host", "unknown")
         for place in view.places
@@ -104,7 +84,7 @@ def remove_job(
 
 
 def _survey(view: RunView, job: RemovedJob) -> Iterator[tuple[LogDirectory, JobTraces, list[Segment]]]:
-    signs = _signs(view, job)
+    signs = signs_of(view, job)
     for directory in view.open(view.places):
         if damage := directory.reader.damage:
             raise DamageError(f"{damage[0]} What it holds of job {job.name} cannot be told. Prune the run.")
@@ -115,20 +95,6 @@ def _survey(view: RunView, job: RemovedJob) -> Iterator[tuple[LogDirectory, JobT
             traces,
             [one for one in directory.reader.segments if erasures.changes(view.store, one)],
         )
-
-
-def _signs(view: RunView, job: RemovedJob) -> JobSigns:
-    logs = [log for one in view.open(view.places) for log in (*one.logs, *one.dropped_logs)]
-    workers = {log.labels["worker"] for log in logs if "worker" in log.labels and is_own(log, job)}
-    others = {row["job_id"] for row in view.jobs() if row["job_id"]}.difference(job.ids)
-    owners = {row["dataset"]: row["job_id"] for row in view.state().rows("datasets").rows}
-    datasets = {log.name: owners.get(found[1]) for log in logs if (found := data.LOG.fullmatch(log.name))}
-    names = view.names().by_worker
-    errors = {name for worker in workers & names.keys() for name in names[worker].errors}
-    own = {name for name, owner in datasets.items() if owner in job.ids}
-    return JobSigns(
-        job, workers, own | errors, {n for n, owner in datasets.items() if owner in others}, others
-    )
 
 
 def _erase(view: RunView, job: RemovedJob) -> int:

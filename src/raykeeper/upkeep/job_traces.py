@@ -13,30 +13,22 @@ from raykeeper.archive.records import MAX_FRAME, Erasure, escape_path
 from raykeeper.history.line_times import utc_offset_of
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
+from raykeeper.history.record_streams import decode_lines
 from raykeeper.history.search.plan import window_of
-from raykeeper.raycompat.logs.layout import COMMAND_ERR, COMMAND_OUT, is_rewritten_in_place
+from raykeeper.raycompat.libraries import serve
+from raykeeper.raycompat.logs.layout import is_rewritten_in_place
 from raykeeper.raycompat.logs.line_stamps import time_of
-from raykeeper.raycompat.logs.mentions import JobMentions, entries_of, is_unsigned
+from raykeeper.raycompat.logs.mentions import EntrySplitter, JobMentions, is_about_an_environment
 from raykeeper.raycompat.logs.routine import is_routine
 from raykeeper.records import launches
-from raykeeper.records.removed_jobs import RemovedJob
-from raykeeper.records.state import DOCUMENTS, STATE_CHANNEL
+from raykeeper.records.state import DOCUMENTS, STATE_CHANNEL, StateRecord
+from raykeeper.upkeep.job_signs import JobSigns, is_own
 
-_CLOCK_ERROR, _SLACK = 3600.0, 2.0
+_CLOCK_ERROR, _SLACK, _POLLING = 3600.0, 2.0, 10.0
+_SAMPLE = 256 << 10
 _STAMP = 200  # Bytes of an entry in which its time is.
 
 Splitter = Callable[[bytes], Iterable[tuple[int, int]]]
-
-
-@dataclass(frozen=True)
-class JobSigns:
-    """What tells a job's logs and records from those of the others."""
-
-    job: RemovedJob
-    workers: Collection[str]
-    own_logs: Collection[str]  # Those that have no id in their name or their first lines.
-    others_logs: Collection[str]
-    other_jobs: Collection[str]  # The ids of the user's.
 
 
 @dataclass(frozen=True)
@@ -50,22 +42,10 @@ class JobTraces:
     records: int
 
 
-def is_own(log: LogFile, job: RemovedJob) -> bool:
-    if log.name in (COMMAND_OUT, COMMAND_ERR):
-        return job.is_of_the_command
-    if "submission" in log.labels:
-        return log.labels["submission"] == job.submission
-    return log.labels.get("job") in job.ids and log.kind != ""
-
-
 def find_traces(directory: LogDirectory, signs: JobSigns) -> JobTraces:
     """With what was erased before, since an interrupted removal may have left another copy of that."""
     job, reader = signs.job, directory.reader
-    own = [
-        log
-        for log in (*directory.logs, *directory.dropped_logs)
-        if is_own(log, job) or log.name in signs.own_logs or log.labels.get("worker") in signs.workers
-    ]
+    own = [log for log in (*directory.logs, *directory.dropped_logs) if is_own(log, job)]
     parts = [part for found in reader.generations.values() for part in found]
     erasures = [
         Erasure(id, one.start, one.end, one.is_dropped)
@@ -74,16 +54,20 @@ def find_traces(directory: LogDirectory, signs: JobSigns) -> JobTraces:
         for id in part.stream_ids
     ]
     erasures += _all_of(reader, own)
+    erasures += _documents_of_serve(reader, signs)
     entries, shared = dict[str, int](), set(directory.logs).difference(own)
-    mentions, offset = JobMentions(job.ids, job.submission, signs.workers), utc_offset_of(directory)
+    mentions, offset = JobMentions(job), utc_offset_of(directory)
     for log in sorted((log for log in shared if _may_quote(log, signs)), key=lambda log: log.name):
-        is_its = _test_of_entries(log, job, mentions, offset)
+        is_its = _test_of_entries(log, signs, mentions, offset)
+        entries_of = EntrySplitter(log.sample(_SAMPLE))
         for part in log.generations:
             start, _ = window_of(log, part, job.started - _CLOCK_ERROR, None)
             if found := _matching(reader, part, start, entries_of, is_its):
                 entries[log.name] = entries.get(log.name, 0) + len(found)
                 erasures += (Erasure(id, *one) for one in found for id in part.stream_ids)
-    records = list(_records(reader, job, {log.labels.get("pid") for log in own if log.kind == "core-driver"}))
+    records = list(
+        _records(reader, signs, {log.labels.get("pid") for log in own if log.kind == "core-driver"})
+    )
     erasures += (Erasure(id, *one) for part, one in records for id in part.stream_ids)
     left = [log for log in own if not all(part.is_dropped for part in log.generations)]
     size = sum(part.kept for log in left for part in log.generations)
@@ -100,6 +84,13 @@ def _all_of(reader: ArchiveReader, logs: Collection[LogFile]) -> Iterator[Erasur
     return (Erasure(id, 0, size, True) for id, size in sizes.items())
 
 
+def _documents_of_serve(reader: ArchiveReader, signs: JobSigns) -> Iterator[Erasure]:
+    for record in (one for segment in reader.segments for one in segment.contents.streams):
+        is_its = signs.job.started <= record.time <= signs.served_until + _POLLING
+        if is_its and (record.channel, record.name) == (STATE_CHANNEL, f"{DOCUMENTS}/{serve.DOCUMENT}"):
+            yield Erasure(record.id, 0, record.size, True)
+
+
 def _may_quote(log: LogFile, signs: JobSigns) -> bool:
     is_anothers = log.labels.get("job") in signs.other_jobs or log.name in signs.others_logs
     is_recent = log.modified >= signs.job.started - _CLOCK_ERROR
@@ -108,22 +99,41 @@ def _may_quote(log: LogFile, signs: JobSigns) -> bool:
 
 
 def _test_of_entries(
-    log: LogFile, job: RemovedJob, mentions: JobMentions, utc_offset: int | None
+    log: LogFile, signs: JobSigns, mentions: JobMentions, utc_offset: int | None
 ) -> Callable[[bytes], bool]:
+    """Some entries do not say whose they are, so that only their time can tell."""
+    job, is_of_serve = signs.job, log.name.startswith("serve/") and signs.served_until > 0
+    is_unsigned = is_of_serve or (log.name.startswith("ray-data/") and bool(job.ids))
+    until = signs.served_until if is_of_serve else job.ended
+
+    first = log.generations[0].longest
+    is_too_young = bool(first.inode) and first.born / 1e9 > until + _POLLING  # An import does not know.
+    overlaps = log.modified >= job.started - _SLACK and not is_too_young
+
     def is_of_its_time(entry: bytes) -> bool:
         when = time_of(entry[:_STAMP].decode(errors="replace"), utc_offset)
-        is_possible = when is None or job.started - _SLACK <= when <= job.ended + _SLACK
-        return (is_possible and not entry.isspace()) or names_it(entry)
+        return not entry.isspace() and (
+            overlaps if when is None else job.started - _SLACK <= when <= until + _SLACK
+        )
 
-    def names_it(entry: bytes) -> bool:
-        return mentions.is_in(entry) and not is_routine(entry)
+    def is_its(entry: bytes) -> bool:
+        may_be = is_unsigned or (log.kind != "worker-output" and is_about_an_environment(log.name, entry))
+        return (mentions.is_in(entry) or (may_be and is_of_its_time(entry))) and not is_routine(entry)
 
-    return is_of_its_time if is_unsigned(log.name) else names_it
+    return is_its
 
 
 def _records(
-    reader: ArchiveReader, job: RemovedJob, drivers: Collection[str | None]
+    reader: ArchiveReader, signs: JobSigns, drivers: Collection[str | None]
 ) -> Iterator[tuple[Generation, tuple[int, int]]]:
+    job = signs.job
+
+    def is_of_its_serve(line: bytes) -> bool:
+        times = (one.time for one in decode_lines(msgspec.json.Decoder(StateRecord), line))
+        return any(job.started <= time <= signs.served_until + _POLLING for time in times) or job.owns_record(
+            line
+        )
+
     def is_its_launch(line: bytes) -> bool:
         try:
             launch = msgspec.json.decode(line, type=launches.Launch)
@@ -134,7 +144,8 @@ def _records(
     tests = {STATE_CHANNEL: job.owns_record, launches.CHANNEL: is_its_launch}
     for (channel, name), generations in reader.of_records.items():
         for part in generations if channel in tests and not name.startswith(DOCUMENTS) else ():
-            yield from ((part, one) for one in _matching(reader, part, 0, _lines_of, tests[channel]))
+            is_its = is_of_its_serve if name in serve.KINDS else tests[channel]
+            yield from ((part, one) for one in _matching(reader, part, 0, _lines_of, is_its))
 
 
 def _matching(

@@ -64,13 +64,17 @@ def note_choice_of_run(selection: Selection, within: str | None) -> None:
 
 
 def note_gaps(gaps: Sequence[object]) -> None:
-    if len(erased := [gap for gap in gaps if getattr(gap, "reason", "") == "erased"]) > 1:
+    if len(erased := [gap for gap in gaps if _is_blanked(gap)]) > 1:
         summary = f"A job was removed on request, so the entries about it in {len(erased)} logs are blank."
-        gaps = [*(gap for gap in gaps if getattr(gap, "reason", "") != "erased"), summary]
+        gaps = [*(gap for gap in gaps if not _is_blanked(gap)), summary]
     for gap in gaps[:_MOST_NOTES]:
         say(f"Gap: {one_line(str(gap))}")
     if len(gaps) > _MOST_NOTES:
         say(f"{len(gaps) - _MOST_NOTES} more gaps. `raykeeper ls gaps` lists them all.")
+
+
+def _is_blanked(gap: object) -> bool:
+    return getattr(gap, "reason", "") == "erased" and bool(getattr(gap, "file", ""))
 
 
 def note_backlog(size: int) -> None:

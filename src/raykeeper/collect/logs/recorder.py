@@ -374,8 +374,7 @@ class DirectoryRecorder:
 
     def _keep_house(self, now: float) -> None:
         house, digest = self._house, self.planner.export_recorder.digest
-        if digest.removed != house.removed:
-            digest.removed, digest.changed = house.removed, True
+        digest.leave_out(house.removed)
         is_paused = self._full_since and self._has_resumed
         if not (self._writer.flushes or is_paused) or self._tidied:
             return

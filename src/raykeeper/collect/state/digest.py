@@ -47,7 +47,7 @@ class StateDigest:
 
     def __init__(self) -> None:
         self.changed = False  # The jobs or their nodes have, since the last summary.
-        self.removed: Sequence[RemovedJob] = ()
+        self._removed: Sequence[RemovedJob] = ()
         self._lock = threading.Lock()
         self._prefixes = {kind: IdPrefixes() for kind in ("task", "actor", "lease")}
         self._jobs: dict[str, Row] = {}
@@ -65,7 +65,7 @@ class StateDigest:
     def see_row(self, kind: str, row: Row, *, recorded: bool = True) -> None:
         if kind in ("actors", "tasks"):
             self.see_ids(kind.removesuffix("s"), [id_of(kind, row)])
-        elif kind == "jobs":
+        elif kind == "jobs" and not any(job.owns(row) for job in self._removed):
             row = well_typed(row)
             with self._lock:
                 accounts = [self._jobs.get(key := id_of(kind, row), {}), brief_job(row)]
@@ -103,6 +103,15 @@ class StateDigest:
         with self._lock:
             self.changed |= self._departures.read(log, lines, utc_offset)
 
+    def leave_out(self, removed: Sequence[RemovedJob]) -> None:
+        """From now on, and so that a later job with the same id does not inherit from one of them."""
+        if removed != self._removed:
+            with self._lock:
+                self._removed, self.changed = removed, True
+                self._jobs = {
+                    k: row for k, row in self._jobs.items() if not any(job.owns(row) for job in removed)
+                }
+
     def hand_over(self) -> None:
         """Forget what is over. The last summary, which stays, has it."""
         with self._lock:
@@ -127,7 +136,7 @@ class StateDigest:
         more = {departures.DRIVERS_TABLE: drivers[-MOST_JOBS:], departures.DEAD_NODES_TABLE: dead_nodes}
         more[FAULTS_TABLE] = gpu_faults
         tables |= {name: rows for name, rows in more.items() if rows}
-        return without_jobs(replace(summary, prefixes=prefixes, tables=tables), self.removed)
+        return without_jobs(replace(summary, prefixes=prefixes, tables=tables), self._removed)
 
 
 def _logs_of_jobs(streams: Sequence[StreamRecord]) -> dict[str, dict[str, str]]:

@@ -225,7 +225,7 @@ def _unknown(job: JobEvidence) -> Finding:
     )
     quotes = [log.quote(index) for log in reversed(last or [NOTHING]) for index in range(len(log.lines))]
     if not job.has_output:
-        summary = f"{ending}. What it printed was not recorded, so the cause is not known."
+        summary = f"{ending}. What it printed is not in the archive, so the cause is not known."
         fix = "Read the terminal or the file that its output went to. `raykeeper run` records that too."
     else:
         summary = f"{ending}, and its last lines hold no error that a rule knows."

@@ -13,6 +13,7 @@ from raykeeper.raycompat.state.schemas import SCHEMAS, Row, is_number
 CONTROLLER, DOCUMENT = "ServeController", "serve"
 KINDS = ("applications", "deployments", "replicas")
 LOG = re.compile(r"serve/controller_\d+\.log")
+REPLICA_LOG = re.compile(r"serve/replica_.*[_#]([^\W_]+)\.log")
 NOT_STARTED: Row = {"applications": {}, "proxies": {}, "controller_info": {}}
 
 _DEPLOYMENT = re.compile(r"Deployment\(name='([^'\n]*)', app='([^'\n]*)'\)")
@@ -162,6 +163,10 @@ def merged(kind: str, logged: Mapping[str, Row], polled: Iterable[Row]) -> list[
         known = {column: row.get(column) for column in SCHEMAS[kind].columns}
         settled.append({**known, **final, "end_time_ms": end})
     return settled
+
+
+def controller_log(pid: str) -> str:
+    return f"serve/controller_{pid}.log"
 
 
 def actor_name(replica: Row) -> str:

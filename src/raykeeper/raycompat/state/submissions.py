@@ -9,8 +9,8 @@ from typing import Any
 
 RESUBMIT = "raykeeper.resubmit"
 SUPERVISORS = "SUPERVISOR_ACTOR_RAY_NAMESPACE"
-_SUPERVISOR = "_ray_internal_job_actor_"
-_DIED, _NOT_FOUND = "JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_START_FAILURE"
+SUPERVISOR = "_ray_internal_job_actor_"
+_DIED, _NOT_FOUND = "JOBSUPERVISOR_ACTOR_DIED", "JOBSUPERVISOR_ACTOR_START_FAILURE"
 _NEVER_STARTED = "The head that accepted this job ended before it had started it."
 # Ray does not give a job's entrypoint options back, so they are kept in its metadata.
 _KEPT = "raykeeper.entrypoint"
@@ -30,11 +30,11 @@ def placed(request: Mapping[str, Any], selector: Mapping[str, str]) -> dict[str,
 
 def supervisor_of(submission: str) -> tuple[str, str]:
     """The namespace and name of the actor that runs a job's entrypoint."""
-    return SUPERVISORS, _SUPERVISOR + submission
+    return SUPERVISORS, SUPERVISOR + submission
 
 
 def supervised_by(actor_name: str) -> str | None:
-    return actor_name.removeprefix(_SUPERVISOR) if actor_name.startswith(_SUPERVISOR) else None
+    return actor_name.removeprefix(SUPERVISOR) if actor_name.startswith(SUPERVISOR) else None
 
 
 def has_finished(job: Mapping[str, Any]) -> bool:
