@@ -1,5 +1,6 @@
 """How long a browser waits for the pages. Cold is a new server's first answer."""
 
+import gc
 import hashlib
 import json
 import statistics
@@ -12,6 +13,7 @@ from benchmarks import corpus
 from benchmarks.measuring import Figures
 from raykeeper.archive.stores.directory import DirectoryStore
 from raykeeper.archive.stores.location import ensure_archive
+from raykeeper.cli.main import GC_THRESHOLD
 from raykeeper.importer.log_directory import import_log_dir
 from tests.doubles.sessions import NODE, SESSION, WORKER, Session
 from tests.server.pages.visiting import serving, write_state
@@ -85,6 +87,7 @@ def _new_archive(scratch: Path) -> DirectoryStore:
 
 def timed(store: DirectoryStore, url: str) -> str:
     cold, warm = [], []
+    gc.set_threshold(GC_THRESHOLD)
     for _ in range(3):
         with serving(store.location) as get:
             for times in (cold, warm):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.measuring import RAYKEEPER, Figures, cost_of, cpu_seconds, mib, running
+from benchmarks.measuring import RAYKEEPER, Figures, cost_of, cpu_seconds, median_wall, mib, running
 from benchmarks.pages import timed
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.reader import ArchiveReader, since_last_handover
@@ -77,7 +77,7 @@ def workers(scratch: Path) -> Figures:
         ratios = f"{wall / first[0]:.2f}x and {peak / first[1]:.2f}x the first"
         yield f"logs WORKER among {count:,}", f"{wall:.2f} s, {peak:.0f} MiB: {ratios}"
         if count == 10_000:
-            yield f"why, with {count:,} workers", f"{cost_of(RAYKEEPER, 'why', *archive).wall:.1f} s"
+            yield f"why, with {count:,} workers", f"{median_wall(RAYKEEPER, 'why', *archive):.2f} s"
             page = timed(DirectoryStore(scratch / "archive"), f"/runs/c/{SESSION}")
             yield f"the run page, with {count:,} workers", page
 

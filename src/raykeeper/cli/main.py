@@ -25,6 +25,7 @@ GROUPS = {
     "Tend": ("clean", "import", "verify", "compact", "prune", "inject", "hook"),
 }
 COMMANDS = tuple(name for names in GROUPS.values() for name in names)
+GC_THRESHOLD = 50_000
 
 
 def _load(name: str) -> click.Command:
@@ -113,7 +114,7 @@ def raykeeper() -> None:
 def main() -> None:
     # Opening a large run makes a million objects that stay, and the default would keep going through them.
     if not {"collect", "start", "run"}.intersection(sys.argv[1:2]):
-        gc.set_threshold(50_000)
+        gc.set_threshold(GC_THRESHOLD)
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115  It is None when closed.
     try:
         raykeeper(prog_name="raykeeper")
@@ -121,6 +122,7 @@ def main() -> None:
         say_why(error)
         sys.exit(1)
     finally:
+        gc.freeze()  # Or Python goes through them all once more as it exits.
         # A command that chose its own status keeps it.
         unwritten = finish_output()
         if unwritten and not isinstance(unwritten, BrokenPipeError):

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from operator import attrgetter
 
 from raykeeper.archive import records
 from raykeeper.archive.catalog import ID_PREFIX, RunCatalog
@@ -172,36 +173,39 @@ class LogDirectory:
         self.nodes = nodes_in(labels.items()) or self.place.node_records
         host = self.place.facts.get("host", "unknown")
         self.name = self.nodes[0]["id"] if self.nodes else f"{host}-{min(self.place.sites)[:8]}"
-        self.logs = [
+        logs = [
             LogFile(
                 name,
                 self.key.run,
                 self.key.cluster,
-                self._node_of(name, labels[name]),
+                self._node_of(name, own),
                 self.name,
-                labels[name],
-                found[name],
+                own,
+                generations,
                 self.reader,
                 parse_log_name(name).kind,
-                *extent_of(found[name]),
+                *extent_of(generations),
             )
-            for name in sorted(found)
+            for (name, generations), own in zip(found.items(), labels.values(), strict=True)
         ]
-        self._erased = (
-            [log for log in self.logs if any(part.erasures for part in log.generations)]
+        self._sort_out(logs)
+
+    def _sort_out(self, logs: list[LogFile]) -> None:
+        """They are sorted last, since going through many in the order of their making is quicker."""
+        erased = (
+            [log for log in logs if any(part.erasures for part in log.generations)]
             if self.reader.erasures
             else []
         )
-        self.dropped_logs = [log for log in self._erased if all(part.is_dropped for part in log.generations)]
+        self.dropped_logs = [log for log in erased if all(part.is_dropped for part in log.generations)]
         if dropped := set(self.dropped_logs):
-            self.logs, self._erased = (
-                [log for log in logs if log not in dropped] for logs in (self.logs, self._erased)
-            )
-        self.event_logs = [
-            log for log in self.logs if log.size and "events/" in log.name and is_event_log(log.name)
-        ]
-        self._last_write = max((log.modified for log in self.logs), default=0.0)
-        self._odd = [log for log in self.logs if not _is_plain(log)]
+            logs, erased = ([log for log in some if log not in dropped] for some in (logs, erased))
+        events = [log for log in logs if log.size and "events/" in log.name and is_event_log(log.name)]
+        odd = [log for log in logs if not _is_plain(log)]
+        self._last_write = max((log.modified for log in logs), default=0.0)
+        self.logs, self.event_logs, self._erased, self._odd = (
+            sorted(some, key=attrgetter("name")) for some in (logs, events, erased, odd)
+        )
 
     def _node_of(self, name: str, labels: Mapping[str, str]) -> str | None:
         if "node" in labels:
