@@ -6,6 +6,7 @@ import random
 import shutil
 import socket
 import time
+from pathlib import Path
 
 import pytest
 
@@ -66,7 +67,7 @@ def remove(store, name="leaky", wait=lambda seconds: None):
         job = job_to_remove(Archive(store).find(name), time.time())
     except RemovedJobError as earlier:
         job = earlier.job
-    remove_job(store, RUN, job, wait)
+    remove_job(store, RUN, job, wait=wait)
     return job
 
 
@@ -145,6 +146,39 @@ def test_what_ray_files_under_no_job_goes_too(ended, session, store, find):
     ended.stop()
     remove(store.inner)
     check(store.inner)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_secret_that_is_given_is_blanked_wherever_it_is(ended, session, store, cli, find, encoding):
+    secret = f'{SECRET}"é'
+    session.append("raylet.err", f"before {secret[:5]}")
+    ended.catch_up()
+    session.append("raylet.err", f"{secret[5:]} after\n")
+    poll(ended.recorder, {"actors": {"actor_id": f"{'ef' * 12}06000000", "name": f"a{secret}b"}}, 1)
+    ended.catch_up().kill()
+    for path in Path(store.location).rglob("*.zst"):
+        os.utime(path, (1, 1))
+    given = f"{secret}\r\n\r\n".encode(encoding)
+    done = cli("prune", "--job", "leaky", "--secret-from", "-", "--yes", "--json", input=given)
+    assert json.loads(done.stdout)["secrets"] == {"raylet.err": 1, "records of actors": 1}
+    check(store.inner)
+    assert find().files("raylet.err")[0].read().split() == [b"before", b"after"]
+    assert any((row["name"] or "").split() == ["a", "b"] for row in find().view.state().rows("actors").rows)
+    assert (
+        "8 characters" in cli("prune", "--job", "leaky", "--secret-from", "-", input=b"a\n", status=2).stderr
+    )
+
+
+def test_a_clients_server_is_its_driver(ended, session, store, find):
+    now, (row,) = ended.clock.now - 8, find("leaky").rows()
+    entrypoint = "python -m ray.util.client.server --port=23000 --mode=specific-server"
+    poll(ended.recorder, {"jobs": {**row, "entrypoint": entrypoint}}, now + 1)
+    for name in ("ray_client_server_23000.out", "ray_client_server.err", "ray_client_server_23001.out"):
+        os.utime(session.append(name, "mine\n" if "23001" in name else f"{SECRET}\n"), (now + 1, now + 1))
+    ended.stop()
+    remove(store.inner)
+    check(store.inner)
+    assert Archive(store.inner).find().files("*23001*")[0].read() == b"mine\n"
 
 
 def test_a_later_job_of_the_same_name_stays(ended, session, store, cli):

@@ -40,6 +40,11 @@ class ErasureSet:
             else:
                 self._blanks[one.stream].add(one.start, one.end)
 
+    def has(self, stream: str, start: int, end: int) -> bool:
+        if end <= self._dropped.get(stream, 0):
+            return True
+        return stream in self._blanks and (start, end) in self._blanks[stream].within(start, end)
+
     def changes(self, store: Store, segment: Segment) -> bool:
         """By the segment's bytes, since a merge can join what has been erased to what has not."""
         index = segment.contents

@@ -227,7 +227,8 @@ def plausible_index(index: SegmentIndex) -> SegmentIndex:
 
 
 def plausible_summary(summary: SiteSummary) -> SiteSummary:
-    return replace(_clamped(summary, "heard", "first_write", "last_write"), life=_life(summary.life))
+    ids = {kind: sorted(values) for kind, values in summary.ids.items()}
+    return replace(_clamped(summary, "heard", "first_write", "last_write"), life=_life(summary.life), ids=ids)
 
 
 def _life(life: WriterRecord) -> WriterRecord:

@@ -207,6 +207,8 @@ def _nothing_to_print(selection: Selection, pattern: str | None) -> str:
     advice = "`raykeeper ls files` with the same REF lists its files, and --file GLOB prints them."
     if pattern is not None:
         return f"No file of {subject} matches {pattern!r}. {advice}"
+    if selection.kind == "run" and any(one.dropped_logs for one in selection.directories()):
+        return f"No driver output is left in {subject}: a job was removed on request."
     if selection.kind == "run":
         return (
             f"No driver output in {subject}. Ray keeps it only for submitted jobs; `raykeeper run` keeps it "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 import click
 
@@ -57,6 +57,13 @@ _REASONS = {
     "--cluster", metavar="NAME", help="Only this cluster's runs. --max-size then counts only those."
 )
 @click.option("--job", metavar="REF", help="Remove only this job, as when it has printed a secret.")
+@click.option(
+    "--secret-from",
+    "secret_file",
+    metavar="FILE",
+    type=click.File("rb"),
+    help="With --job, also blank each line of FILE wherever the run has it. - is standard input.",
+)
 @within_option
 @click.option("-y", "--yes", is_flag=True, help="Delete. Without it, only show the plan.")
 @archive_option
@@ -70,6 +77,7 @@ def command(
     expire_live: float | None,
     cluster: str | None,
     job: str | None,
+    secret_file: IO[bytes] | None,
     within: str | None,
     yes: bool,
     archive: str | None,
@@ -95,8 +103,10 @@ def command(
             raise click.UsageError(
                 "--job removes one job and nothing else. Give the limits in another command."
             )
-        prune_job(open_archive(archive), job, within or cluster, yes=yes, as_json=as_json)
+        prune_job(open_archive(archive), job, within or cluster, secret_file, yes=yes, as_json=as_json)
         return
+    if secret_file is not None:
+        raise click.UsageError("--secret-from goes with --job. Name the job that printed it.")
     if within is not None:
         raise click.UsageError("--in goes with --job. To prune one cluster's runs, give --cluster.")
     limit = None if max_size is None else int(max_size)

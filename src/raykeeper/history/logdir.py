@@ -239,7 +239,7 @@ class RunDirectories:
 
     def logs_of_worker(self, worker: str) -> list[LogFile]:
         few = len(self.places) <= FEW_PLACES
-        places = [place for place in self.places if few or worker[:ID_PREFIX] in place.ids("worker")]
+        places = [place for place in self.places if few or place.ids_starting("worker", worker[:ID_PREFIX])]
         return [
             log for one in self.open(places, worker) for log in one.logs if log.labels.get("worker") == worker
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -105,13 +106,16 @@ class DirectorySummary:
         for summary in sorted((one.summary for one in self.heard), key=lambda one: one.life.writer)[::-1]:
             # The summary of one that crashed may lack ids, but then its successor's has them.
             is_sure = summary.life.has_successor or is_next_without
-            is_without = is_sure and not any(id.startswith(start) for id in summary.ids.get(kind, ()))
+            is_without = is_sure and not _starting(summary.ids.get(kind, []), start)
             without |= {summary.life.writer} if is_without else set()
             is_next_without = is_without and summary.life.handover is not None
         return frozenset(without)
 
     def ids(self, kind: str) -> set[str]:
         return {value for one in self.heard for value in one.summary.ids.get(kind, ())}
+
+    def ids_starting(self, kind: str, start: str) -> set[str]:
+        return {id for one in self.heard for id in _starting(one.summary.ids.get(kind, []), start)}
 
     def may_hold(self, kind: str, start: str) -> bool:
         """Whether a task, actor or lease whose id starts so can be here."""
@@ -139,6 +143,11 @@ class DirectorySummary:
             if (beating and seal.reason == IMPORTED) or (beside and seal.reason == STOPPED)
             else "ended"
         )
+
+
+def _starting(ids: list[str], start: str) -> list[str]:
+    """A summary's are sorted."""
+    return ids[bisect.bisect_left(ids, start) : bisect.bisect_left(ids, f"{start}\U0010ffff")]
 
 
 def group_by_directory(heard: Sequence[ReceivedSummary]) -> list[DirectorySummary]:

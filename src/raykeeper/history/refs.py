@@ -177,8 +177,8 @@ def _ids(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
             start = wanted[:ID_PREFIX]
             cut: list[DirectorySummary] = []
             for place in view.places:
-                for value in place.ids(kind):
-                    if not value.startswith(start) or not _matches(start, value):
+                for value in place.ids_starting(kind, start):
+                    if not _matches(start, value):
                         continue
                     if len(value) < ID_PREFIX:
                         yield _Hit(Selection(kind, value, view), value == wanted)

@@ -237,7 +237,11 @@ class Selection:
                 or workers & place.ids("worker")
                 or any(node["id"] in nodes for node in place.node_records)
             ]
-        return [place for place in places if prefix in place.ids(self.kind) or place.sites & self.also_in]
+        return [
+            place
+            for place in places
+            if prefix in place.ids_starting(self.kind, prefix) or place.sites & self.also_in
+        ]
 
     def _places_with_drivers(self) -> list[DirectorySummary]:
         places = self.view.places

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ class RemovedJob(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     is_of_the_command: bool = False  # It printed to the output of `run`'s command.
     supervisors: frozenset[str] = frozenset()  # The actors that ran a submission, for one of Ray's own jobs.
     workers: frozenset[str] = frozenset()  # The starts of their ids.
-    logs: frozenset[str] = frozenset()  # Those that have no id in their name or their first lines.
+    logs: frozenset[str] = frozenset()  # The `digest_of` each that has no id in its name or first lines.
 
     @property
     def name(self) -> str:
@@ -53,6 +54,11 @@ class RemovedJob(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
             return self.owns(record.get("row", record))
         except (msgspec.DecodeError, ValueError, AttributeError, TypeError):
             return False
+
+
+def digest_of(log: str) -> str:
+    """Tune names a trial's files after its parameters, which may be the secret."""
+    return hashlib.sha256(log.encode(errors="replace")).hexdigest()[:16]
 
 
 def removed_jobs(store: Store, run: RunKey) -> tuple[RemovedJob, ...]:

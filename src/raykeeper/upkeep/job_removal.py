@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -18,7 +18,8 @@ from raykeeper.archive.stores.protocol import Store
 from raykeeper.errors import DamageError, MissingObjectError, RaykeeperError
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.runview import RunView
-from raykeeper.raycompat.state.schemas import has_ended
+from raykeeper.json_codec import encode_lossy
+from raykeeper.raycompat.state.schemas import has_ended, id_of
 from raykeeper.records.removed_jobs import RemovedJob, note_removal, without_jobs
 from raykeeper.upkeep.job_signs import signs_of
 from raykeeper.upkeep.job_traces import JobTraces, find_traces
@@ -38,19 +39,35 @@ class RemovalPlan:
     size: int = 0
     entries: Counter[str] = field(default_factory=Counter)  # By shared log.
     records: int = 0
+    secrets: Counter[str] = field(default_factory=Counter)  # Their other copies, by where they are.
     objects: int = 0  # Those that are to be replaced or deleted.
+    quoting: list[str] = field(default_factory=list)  # Other jobs whose summarised rows have a secret.
     living: int = 0  # Its detached actors.
     absent: list[str] = field(default_factory=list)  # Hosts whose collectors may yet store more of it.
 
 
-def plan_removal(store: Store, run: RunKey, job: RemovedJob) -> RemovalPlan:
+def plan_removal(store: Store, run: RunKey, job: RemovedJob, secrets: Sequence[bytes] = ()) -> RemovalPlan:
     plan, view = RemovalPlan(run, job), RunView(store, run)
-    for directory, traces, segments in _survey(view, job):
+    for directory, traces, segments in _survey(view, job, secrets):
         plan.files, plan.size = plan.files + traces.files, plan.size + traces.size
         plan.entries.update(traces.entries)
+        plan.secrets.update(traces.secrets)
         plan.records += traces.records
         plan.objects += len(segments) + sum(len(superseded(store, run, one)) for one in directory.place.sites)
     plan.objects += len(_summaries_that_list(view.catalog, job)) + len(_causes(store, run))
+    rows = [
+        row
+        for heard in view.catalog.objects.values()
+        for one in heard
+        for row in one.summary.tables.get("jobs", ())
+    ]
+    plan.quoting = sorted(
+        {
+            id_of("jobs", row)
+            for row in rows
+            if not job.owns(row) and any(one in encode_lossy(row) for one in secrets)
+        }
+    )
     actors = view.state().rows("actors").rows
     plan.living = sum(
         job.owns(row) and not has_ended("actors", row) and not (row["class_name"] or "_").startswith("_")
@@ -65,7 +82,11 @@ def plan_removal(store: Store, run: RunKey, job: RemovedJob) -> RemovalPlan:
 
 
 def remove_job(
-    store: Store, run: RunKey, job: RemovedJob, wait: Callable[[float], object] = time.sleep
+    store: Store,
+    run: RunKey,
+    job: RemovedJob,
+    secrets: Sequence[bytes] = (),
+    wait: Callable[[float], object] = time.sleep,
 ) -> None:
     """It is done when a pass finds nothing. Whoever is cut short leaves no damage, and can begin again."""
     for _ in range(_MOST_PASSES):
@@ -73,7 +94,7 @@ def remove_job(
         view = RunView(store, run)
         is_live = any(place.state(time.time()) == "live" for place in view.places)
         with contextlib.suppress(MissingObjectError):  # A merge took it.
-            if not _erase(view, job) + _revise_summaries(view, job):
+            if not _erase(view, job, secrets) + _revise_summaries(view, job):
                 store.delete(_causes(store, run))
                 return
         wait((_SETTLING_ON_A_BUCKET if store.is_remote else _SETTLING) if is_live else 0)
@@ -83,8 +104,10 @@ def remove_job(
     )
 
 
-def _survey(view: RunView, job: RemovedJob) -> Iterator[tuple[LogDirectory, JobTraces, list[Segment]]]:
-    signs = signs_of(view, job)
+def _survey(
+    view: RunView, job: RemovedJob, secrets: Sequence[bytes]
+) -> Iterator[tuple[LogDirectory, JobTraces, list[Segment]]]:
+    signs = signs_of(view, job, secrets)
     for directory in view.open(view.places):
         if damage := directory.reader.damage:
             raise DamageError(f"{damage[0]} What it holds of job {job.name} cannot be told. Prune the run.")
@@ -97,10 +120,10 @@ def _survey(view: RunView, job: RemovedJob) -> Iterator[tuple[LogDirectory, JobT
         )
 
 
-def _erase(view: RunView, job: RemovedJob) -> int:
+def _erase(view: RunView, job: RemovedJob, secrets: Sequence[bytes]) -> int:
     """How many segments it revised."""
     count = 0
-    for directory, traces, segments in _survey(view, job):
+    for directory, traces, segments in _survey(view, job, secrets):
         erasures = ErasureSet(traces.erasures)
         for segment in segments:
             revise(view.store, view.key, segment, erasures)

@@ -13,9 +13,10 @@ from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Selection
 from raykeeper.raycompat.libraries import data, serve
 from raykeeper.raycompat.logs.layout import COMMAND_ERR, COMMAND_OUT
+from raykeeper.raycompat.logs.mentions import is_log_of_a_client
 from raykeeper.raycompat.state.schemas import has_ended
 from raykeeper.raycompat.state.submissions import SUPERVISOR
-from raykeeper.records.removed_jobs import WORKER_PREFIX, RemovedJob, removed_jobs
+from raykeeper.records.removed_jobs import WORKER_PREFIX, RemovedJob, digest_of, removed_jobs
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class JobSigns:
     other_jobs: Collection[str]  # The ids of the user's.
     others_logs: Collection[str]  # Those that have no id in their name or their first lines.
     served_until: float  # If it started Serve, when that last logged.
+    is_a_client: bool
+    secrets: Sequence[bytes]  # To be blanked wherever they are.
 
 
 def job_to_remove(selection: Selection, now: float) -> RemovedJob:
@@ -51,18 +54,23 @@ def job_to_remove(selection: Selection, now: float) -> RemovedJob:
         ended=float(row.get("end_time") or 0) / 1000 or now,
         is_of_the_command=not submission and "command" in selection.run.facts,
     )
-    return _with_its_processes(view, job)
+    entrypoint = row.get("entrypoint") or ""
+    served = [log for log in _logs_of(view) if is_log_of_a_client(log.name, entrypoint)]
+    own_logs = frozenset(digest_of(log.name) for log in served if log.modified >= job.started)
+    return _with_its_processes(view, replace(job, logs=own_logs))
 
 
-def signs_of(view: RunView, job: RemovedJob) -> JobSigns:
+def signs_of(view: RunView, job: RemovedJob, secrets: Sequence[bytes] = ()) -> JobSigns:
     rows = [row for row in view.state().rows("jobs").rows if not job.owns(row)]
     others = {row["job_id"] for row in rows if row["job_id"]}.difference(job.ids)
     if any(row["submission_id"] == job.submission for row in rows):  # A later job has taken the name.
         job = replace(job, submission="")
     job, logs = _with_its_processes(view, job), _logs_of(view)
-    served = (log.modified for log in logs if log.name in job.logs and serve.LOG.fullmatch(log.name))
+    own = [log for log in logs if not log.kind and digest_of(log.name) in job.logs]
+    served = (log.modified for log in own if serve.LOG.fullmatch(log.name))
+    is_a_client = any(log.name.startswith("ray_client_server_") for log in own)
     theirs = {name for name, owner in _owners(view, logs) if owner in others}
-    return JobSigns(job, others, theirs, max(served, default=0.0))
+    return JobSigns(job, others, theirs, max(served, default=0.0), is_a_client, secrets)
 
 
 def is_own(log: LogFile, job: RemovedJob) -> bool:
@@ -71,7 +79,9 @@ def is_own(log: LogFile, job: RemovedJob) -> bool:
         return job.is_of_the_command
     if "submission" in labels:
         return labels["submission"] == job.submission
-    if log.name in job.logs or labels.get("worker", "")[:WORKER_PREFIX] in job.workers:
+    if (not log.kind and digest_of(log.name) in job.logs) or labels.get("worker", "")[
+        :WORKER_PREFIX
+    ] in job.workers:
         return True
     return log.kind != "" and (labels.get("job") in job.ids or labels.get("actor") in job.supervisors)
 
@@ -92,7 +102,7 @@ def _with_its_processes(view: RunView, job: RemovedJob) -> RemovedJob:
         *(log.name for log in logs if (log.place, log.name) in controllers and log.modified >= job.started),
     }
     prefixes = {worker[:WORKER_PREFIX] for worker in workers}
-    return replace(job, workers=job.workers | prefixes, logs=job.logs | unsigned)
+    return replace(job, workers=job.workers | prefixes, logs=job.logs.union(map(digest_of, unsigned)))
 
 
 def _owners(view: RunView, logs: Sequence[LogFile]) -> Iterator[tuple[str, str | None]]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
+from raykeeper.archive.erasure import ErasureSet
 from raykeeper.archive.generations import Generation
 from raykeeper.archive.reader import ArchiveReader
-from raykeeper.archive.records import MAX_FRAME, Erasure, escape_path
+from raykeeper.archive.records import FILE_CHANNEL, MAX_FRAME, Erasure, escape_path, unescape_path
 from raykeeper.history.line_times import utc_offset_of
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
@@ -18,7 +20,12 @@ from raykeeper.history.search.plan import window_of
 from raykeeper.raycompat.libraries import serve
 from raykeeper.raycompat.logs.layout import is_rewritten_in_place
 from raykeeper.raycompat.logs.line_stamps import time_of
-from raykeeper.raycompat.logs.mentions import EntrySplitter, JobMentions, is_about_an_environment
+from raykeeper.raycompat.logs.mentions import (
+    CLIENT_PROXY_LOGS,
+    EntrySplitter,
+    JobMentions,
+    is_about_an_environment,
+)
 from raykeeper.raycompat.logs.routine import is_routine
 from raykeeper.records import launches
 from raykeeper.records.state import DOCUMENTS, STATE_CHANNEL, StateRecord
@@ -40,6 +47,7 @@ class JobTraces:
     size: int
     entries: dict[str, int]  # By shared log.
     records: int
+    secrets: Counter[str]  # The copies of those that were given, by log or kind of record.
 
 
 def find_traces(directory: LogDirectory, signs: JobSigns) -> JobTraces:
@@ -71,7 +79,30 @@ def find_traces(directory: LogDirectory, signs: JobSigns) -> JobTraces:
     erasures += (Erasure(id, *one) for part, one in records for id in part.stream_ids)
     left = [log for log in own if not all(part.is_dropped for part in log.generations)]
     size = sum(part.kept for log in left for part in log.generations)
-    return JobTraces(erasures, len(left), size, entries, len(records))
+    secrets, going = Counter[str](), ErasureSet(erasures)
+    for (channel, name), found_in in list(reader.generations.items()) if signs.secrets else ():
+        for part in found_in:
+            if copies := [
+                one for one in _copies(reader, part, signs.secrets) if not going.has(part.longest.id, *one)
+            ]:
+                secrets[
+                    unescape_path(name) if channel == FILE_CHANNEL else f"records of {name.partition('/')[0]}"
+                ] += len(copies)
+                erasures += (Erasure(id, *one) for one in copies for id in part.stream_ids)
+    return JobTraces(erasures, len(left), size, entries, len(records), secrets)
+
+
+def _copies(reader: ArchiveReader, part: Generation, secrets: Sequence[bytes]) -> set[tuple[int, int]]:
+    found, at, rest, longest = set(), part.expired, b"", max(map(len, secrets))
+    for chunk in reader.read(part):
+        text = rest + chunk
+        for secret in secrets:
+            position = -1
+            while (position := text.find(secret, position + 1)) >= 0:
+                found.add((at + position, at + position + len(secret)))
+        rest = text[-longest:]
+        at += len(text) - len(rest)
+    return found
 
 
 def _all_of(reader: ArchiveReader, logs: Collection[LogFile]) -> Iterator[Erasure]:
@@ -104,6 +135,7 @@ def _test_of_entries(
     """Some entries do not say whose they are, so that only their time can tell."""
     job, is_of_serve = signs.job, log.name.startswith("serve/") and signs.served_until > 0
     is_unsigned = is_of_serve or (log.name.startswith("ray-data/") and bool(job.ids))
+    is_unsigned |= signs.is_a_client and log.name in CLIENT_PROXY_LOGS
     until = signs.served_until if is_of_serve else job.ended
 
     first = log.generations[0].longest

@@ -227,6 +227,8 @@ def _unknown(job: JobEvidence) -> Finding:
     if not job.has_output:
         summary = f"{ending}. What it printed is not in the archive, so the cause is not known."
         fix = "Read the terminal or the file that its output went to. `raykeeper run` records that too."
+        if job.is_command:
+            fix = "Read the terminal that its output went to. `run`'s copy has been removed or has expired."
     else:
         summary = f"{ending}, and its last lines hold no error that a rule knows."
         fix = "Read the end of its output, and look for where the program exits."

@@ -18,7 +18,6 @@ from raykeeper.history.state.reader import StateReader, TaskTable, utc_offset_at
 from raykeeper.raycompat.libraries import data, serve, train
 from raykeeper.raycompat.libraries.entries import LogEntry, entries_in
 from raykeeper.raycompat.state.schemas import SCHEMAS, Row, has_ended
-from raykeeper.redact.masker import RecordMasker
 
 MOST_DATASETS = 500  # Of a node.
 _START, _END = 256 << 10, 2 << 20  # What is read of a long log.
@@ -47,6 +46,8 @@ class LibraryState:
         if library not in self._read:
             self._read[library] = {"serve": self._serve, "data": self._data, "train": self._train}[library]()
         rows = [{column: row.get(column) for column in columns} for row in self._read[library].get(kind, ())]
+        from raykeeper.redact.masker import RecordMasker  # Its patterns would slow every command's start.
+
         masker = RecordMasker()
         for one in (one for row in rows for one in (row, *(row.get("changes") or ()))):
             if message := one["message"]:

@@ -15,7 +15,9 @@ _ANY_START = re.compile(rb"(?m)^(?:%b)" % b"|".join(b"(%b)" % start for start in
 _ID = rb"\b(?P<id>[0-9a-f]{32,56})\b|(?i:job[_ ]?id|job)\W{1,8}(?P<job>[0-9a-f]{8})\b"
 _BEFORE_A_SUBMISSION = rb"(?:submission_id\W{1,12}|\b[Jj]ob (?:id )?['\"]?|_job_actor_|/api/jobs/)"
 _WORKER_ID = 56
+CLIENT_PROXY_LOGS = ("ray_client_server.err", "ray_client_server.out")
 _ENVIRONMENT_LOG = re.compile(r"runtime_env_(?:agent(?:\.\d+)?|setup-\w+)\.log")
+_CLIENT_SERVER = re.compile(r"ray\.util\.client\.server .*--port=(\d{1,5}) ")
 _ENVIRONMENT = re.compile(rb"(?i)runtime.?env")
 
 
@@ -61,3 +63,9 @@ class EntrySplitter:
 def is_about_an_environment(log: str, entry: bytes) -> bool:
     """Such an entry can hold a submission's variables and URLs, and names only one of Ray's own jobs."""
     return bool(_ENVIRONMENT_LOG.fullmatch(log) or _ENVIRONMENT.search(entry))
+
+
+def is_log_of_a_client(log: str, entrypoint: str) -> bool:
+    """Ray Client starts a server for each client. That is the job's driver, and logs under its port."""
+    server = _CLIENT_SERVER.search(entrypoint)
+    return server is not None and log.startswith(f"ray_client_server_{server[1]}.")
