@@ -58,6 +58,7 @@ BENCHMARKS = {
     "gateway": serving.gateway,
     "state": state.reading,
     "tasks": state.recording,
+    "exports": state.export_files,
     "lag": state.lag,
     "run": machines.run_overhead,
     "doctor": machines.doctor,

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import psutil
 
+from raykeeper.host.files import walk_files
+
 RAYKEEPER = str(Path(sys.executable).with_name("raykeeper"))
 Figures = Iterator[tuple[str, str]]
 
@@ -61,3 +63,7 @@ def mib(path: str, field: str) -> float:
     """A memory figure from /proc/PID/status, such as VmRSS or VmHWM."""
     (line,) = (line for line in Path(path).read_text().splitlines() if line.startswith(f"{field}:"))
     return int(line.split()[1]) / 1024
+
+
+def megabytes_in(folder: Path) -> float:
+    return sum(status.st_blocks * 512 for _, status in walk_files(folder)) / 1e6

@@ -7,14 +7,22 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.measuring import RAYKEEPER, Figures, cost_of, cpu_seconds, median_wall, mib, running
+from benchmarks.measuring import (
+    RAYKEEPER,
+    Figures,
+    cost_of,
+    cpu_seconds,
+    median_wall,
+    megabytes_in,
+    mib,
+    running,
+)
 from benchmarks.pages import timed
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.reader import ArchiveReader, since_last_handover
 from raykeeper.archive.stores.directory import DirectoryStore
 from raykeeper.collect.logs.handover import DAY
 from raykeeper.collect.settings import UpkeepPolicy
-from raykeeper.host.files import walk_files
 from tests.doubles.sessions import SESSION, Session
 from tests.doubles.standing_node import StandingNode, files_of, worker_id
 from tests.testbed.waiting import wait_until
@@ -97,7 +105,7 @@ def year(scratch: Path) -> Figures:
                 node.wait(DAY / 4)
             if day % 30 == 0:
                 node.check(since=node.clock.now - policy.expire_after)
-                sizes = [_megabytes(scratch / name) for name in ("ray", "archive")]
+                sizes = [megabytes_in(scratch / name) for name in ("ray", "archive")]
                 months.append((us.memory_info().rss / 2**20, us.num_fds(), *sizes))
                 text = "{:.0f} MiB, {} open files, {:.1f} MB on the node, {:.1f} MB archived"
                 yield f"day {day}, after {len(node.born):,} workers", text.format(*months[-1])
@@ -105,7 +113,3 @@ def year(scratch: Path) -> Figures:
     for name, *values in zip(("memory", "open files", "disk", "archive"), *months, strict=True):
         if half > 1 and max(values[half:]) > 1.2 * max(values[:half]) + 10:
             raise RuntimeError(f"{name} has not levelled off: {values}")
-
-
-def _megabytes(folder: Path) -> float:
-    return sum(status.st_blocks * 512 for _, status in walk_files(folder)) / 1e6

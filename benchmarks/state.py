@@ -11,7 +11,7 @@ from typing import NamedTuple
 import psutil
 
 import raykeeper
-from benchmarks.measuring import RAYKEEPER, Figures, cost_of, cpu_seconds, mib
+from benchmarks.measuring import RAYKEEPER, Figures, cost_of, cpu_seconds, megabytes_in, mib
 from raykeeper.host.files import walk_files
 from raykeeper.raycompat.export_switch import driver_variables
 from tests.doubles.exports import TASK_FILE, job_event, task_line
@@ -33,6 +33,13 @@ print("ended", flush=True)
 time.sleep(5)
 print("done", flush=True)
 time.sleep(600)
+"""
+_MANY_TASKS = """
+import ray, sys
+ray.init()
+nothing = ray.remote(lambda: None)
+for _ in range(int(sys.argv[1]) // 5000):
+    ray.get([nothing.remote() for _ in range(5000)])
 """
 _WAYS = ("Ray alone", "collect, polling", "start, export files")
 
@@ -131,8 +138,29 @@ def _record(scratch: Path, way: str) -> _RecordingCost:
             sum(used.values()),
             sum(map(used.__getitem__, ours)),
             max((mib(f"/proc/{process.pid}/status", "VmHWM") for process in ours), default=0),
-            sum(status.st_blocks * 512 for _, status in walk_files(session / "logs")) / 1e6,
+            megabytes_in(session / "logs"),
         )
+
+
+def export_files(scratch: Path) -> Figures:
+    """STANDING_TASKS=1000000 takes ten minutes."""
+    count, most = os.environ.get("STANDING_TASKS", "100000"), 0.0
+    with Network(scratch) as network:
+        host = network.add("host")
+        host.run("ray", "get-auth-token", "--generate")
+        host.run("raykeeper", "start", "--detach", *rays.head_options(host, dashboard=True))
+        session = next(host.path("/tmp/ray").glob("session_2*"))
+        driver = host.spawn("python", "-c", _MANY_TASKS, count, env=driver_variables(session))
+        while driver.poll() is None:
+            most = max(most, megabytes_in(session / "logs/export_events"))
+            time.sleep(0.2)
+        if driver.poll():
+            raise RuntimeError(driver.stderr)
+        written = sum(status.st_size for _, status in walk_files(session / "logs/export_events")) / 1e6
+    yield (
+        f"export files for {int(count):,} tasks",
+        f"at most {most:.1f} MB on the disk, of {written:,.0f} MB long",
+    )
 
 
 def lag(scratch: Path) -> Figures:
