@@ -47,13 +47,14 @@ class RemovedJob(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
             return True
         return "task_id" not in row and (row.get("worker_id") or "")[:WORKER_PREFIX] in self.workers
 
-    def owns_record(self, line: bytes) -> bool:
-        """Of a line on the channel `state`."""
-        try:
-            record = msgspec.json.decode(line)
-            return self.owns(record.get("row", record))
-        except (msgspec.DecodeError, ValueError, AttributeError, TypeError):
-            return False
+
+def is_record_of(line: bytes, jobs: Sequence[RemovedJob]) -> bool:
+    """Whether a line on the channel `state` is about one of these."""
+    try:
+        record = msgspec.json.decode(line)
+        return any(job.owns(record.get("row", record)) for job in jobs)
+    except (msgspec.DecodeError, ValueError, AttributeError, TypeError):
+        return False
 
 
 def digest_of(log: str) -> str:

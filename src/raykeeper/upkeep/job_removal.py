@@ -55,19 +55,8 @@ def plan_removal(store: Store, run: RunKey, job: RemovedJob, secrets: Sequence[b
         plan.records += traces.records
         plan.objects += len(segments) + sum(len(superseded(store, run, one)) for one in directory.place.sites)
     plan.objects += len(_summaries_that_list(view.catalog, job)) + len(_causes(store, run))
-    rows = [
-        row
-        for heard in view.catalog.objects.values()
-        for one in heard
-        for row in one.summary.tables.get("jobs", ())
-    ]
-    plan.quoting = sorted(
-        {
-            id_of("jobs", row)
-            for row in rows
-            if not job.owns(row) and any(one in encode_lossy(row) for one in secrets)
-        }
-    )
+    plan.quoting = _other_jobs_with(secrets, view.catalog, job)
+    # Those of Ray's libraries have private classes, and print nothing of the user's.
     actors = view.state().rows("actors").rows
     plan.living = sum(
         job.owns(row) and not has_ended("actors", row) and not (row["class_name"] or "_").startswith("_")
@@ -113,11 +102,8 @@ def _survey(
             raise DamageError(f"{damage[0]} What it holds of job {job.name} cannot be told. Prune the run.")
         traces = find_traces(directory, signs)
         erasures = ErasureSet(traces.erasures)
-        yield (
-            directory,
-            traces,
-            [one for one in directory.reader.segments if erasures.changes(view.store, one)],
-        )
+        holding = [one for one in directory.reader.segments if erasures.changes(view.store, one)]
+        yield directory, traces, holding
 
 
 def _erase(view: RunView, job: RemovedJob, secrets: Sequence[bytes]) -> int:
@@ -139,6 +125,12 @@ def _summaries_that_list(catalog: RunCatalog, job: RemovedJob) -> list[str]:
         for key, heard in catalog.objects.items()
         if any(without_jobs(one.summary, [job]) != one.summary for one in heard)
     ]
+
+
+def _other_jobs_with(secrets: Sequence[bytes], catalog: RunCatalog, job: RemovedJob) -> list[str]:
+    summaries = (one.summary for heard in catalog.objects.values() for one in heard)
+    rows = (row for summary in summaries for row in summary.tables.get("jobs", ()) if not job.owns(row))
+    return sorted({id_of("jobs", row) for row in rows if any(one in encode_lossy(row) for one in secrets)})
 
 
 def _revise_summaries(view: RunView, job: RemovedJob) -> int:

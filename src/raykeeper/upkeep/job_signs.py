@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from raykeeper.errors import UsageError
+from raykeeper.history.line_times import utc_offset_of
 from raykeeper.history.logfile import LogFile
 from raykeeper.history.runview import RunView
 from raykeeper.history.selection import Selection
 from raykeeper.raycompat.libraries import data, serve
 from raykeeper.raycompat.logs.layout import COMMAND_ERR, COMMAND_OUT
+from raykeeper.raycompat.logs.line_stamps import time_of
 from raykeeper.raycompat.logs.mentions import is_log_of_a_client
 from raykeeper.raycompat.state.schemas import has_ended
 from raykeeper.raycompat.state.submissions import SUPERVISOR
@@ -46,12 +48,20 @@ def job_to_remove(selection: Selection, now: float) -> RemovedJob:
     logs = selection.files()
     ids = {row.get("job_id"), *(id for id, its in submissions.items() if its == submission)}
     ids |= {log.labels.get("job") for log in logs}
+    # An imported driver has no times but those of its logs.
+    stamps = (
+        (one, log.labels["started"])
+        for one in selection.directories()
+        for log in logs
+        if "started" in log.labels and log.place == one.name
+    )
+    starts = filter(None, (time_of(stamp, utc_offset_of(directory)) for directory, stamp in stamps))
     job = RemovedJob(
         time=now,
         ids=tuple(sorted(filter(None, ids))),
         submission=submission,
-        started=float(row.get("start_time") or 0) / 1000 or view.places[0].started,
-        ended=float(row.get("end_time") or 0) / 1000 or now,
+        started=float(row.get("start_time") or 0) / 1000 or min(starts, default=view.places[0].started),
+        ended=float(row.get("end_time") or 0) / 1000 or max((log.modified for log in logs), default=now),
         is_of_the_command=not submission and "command" in selection.run.facts,
     )
     entrypoint = row.get("entrypoint") or ""
@@ -79,11 +89,10 @@ def is_own(log: LogFile, job: RemovedJob) -> bool:
         return job.is_of_the_command
     if "submission" in labels:
         return labels["submission"] == job.submission
-    if (not log.kind and digest_of(log.name) in job.logs) or labels.get("worker", "")[
-        :WORKER_PREFIX
-    ] in job.workers:
-        return True
-    return log.kind != "" and (labels.get("job") in job.ids or labels.get("actor") in job.supervisors)
+    if not log.kind:
+        return digest_of(log.name) in job.logs
+    worker = labels.get("worker", "")[:WORKER_PREFIX]
+    return worker in job.workers or labels.get("job") in job.ids or labels.get("actor") in job.supervisors
 
 
 def _with_its_processes(view: RunView, job: RemovedJob) -> RemovedJob:

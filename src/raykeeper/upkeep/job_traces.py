@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -11,7 +11,7 @@ import msgspec
 from raykeeper.archive.erasure import ErasureSet
 from raykeeper.archive.generations import Generation
 from raykeeper.archive.reader import ArchiveReader
-from raykeeper.archive.records import FILE_CHANNEL, MAX_FRAME, Erasure, escape_path, unescape_path
+from raykeeper.archive.records import MAX_FRAME, Erasure, escape_path
 from raykeeper.history.line_times import utc_offset_of
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.logfile import LogFile
@@ -28,8 +28,10 @@ from raykeeper.raycompat.logs.mentions import (
 )
 from raykeeper.raycompat.logs.routine import is_routine
 from raykeeper.records import launches
+from raykeeper.records.removed_jobs import is_record_of
 from raykeeper.records.state import DOCUMENTS, STATE_CHANNEL, StateRecord
 from raykeeper.upkeep.job_signs import JobSigns, is_own
+from raykeeper.upkeep.secret_copies import find_secrets
 
 _CLOCK_ERROR, _SLACK, _POLLING = 3600.0, 2.0, 10.0
 _SAMPLE = 256 << 10
@@ -79,30 +81,8 @@ def find_traces(directory: LogDirectory, signs: JobSigns) -> JobTraces:
     erasures += (Erasure(id, *one) for part, one in records for id in part.stream_ids)
     left = [log for log in own if not all(part.is_dropped for part in log.generations)]
     size = sum(part.kept for log in left for part in log.generations)
-    secrets, going = Counter[str](), ErasureSet(erasures)
-    for (channel, name), found_in in list(reader.generations.items()) if signs.secrets else ():
-        for part in found_in:
-            if copies := [
-                one for one in _copies(reader, part, signs.secrets) if not going.has(part.longest.id, *one)
-            ]:
-                secrets[
-                    unescape_path(name) if channel == FILE_CHANNEL else f"records of {name.partition('/')[0]}"
-                ] += len(copies)
-                erasures += (Erasure(id, *one) for one in copies for id in part.stream_ids)
-    return JobTraces(erasures, len(left), size, entries, len(records), secrets)
-
-
-def _copies(reader: ArchiveReader, part: Generation, secrets: Sequence[bytes]) -> set[tuple[int, int]]:
-    found, at, rest, longest = set(), part.expired, b"", max(map(len, secrets))
-    for chunk in reader.read(part):
-        text = rest + chunk
-        for secret in secrets:
-            position = -1
-            while (position := text.find(secret, position + 1)) >= 0:
-                found.add((at + position, at + position + len(secret)))
-        rest = text[-longest:]
-        at += len(text) - len(rest)
-    return found
+    copies, secrets = find_secrets(reader, signs.secrets, ErasureSet(erasures))
+    return JobTraces(erasures + copies, len(left), size, entries, len(records), secrets)
 
 
 def _all_of(reader: ArchiveReader, logs: Collection[LogFile]) -> Iterator[Erasure]:
@@ -137,7 +117,6 @@ def _test_of_entries(
     is_unsigned = is_of_serve or (log.name.startswith("ray-data/") and bool(job.ids))
     is_unsigned |= signs.is_a_client and log.name in CLIENT_PROXY_LOGS
     until = signs.served_until if is_of_serve else job.ended
-
     first = log.generations[0].longest
     is_too_young = bool(first.inode) and first.born / 1e9 > until + _POLLING  # An import does not know.
     overlaps = log.modified >= job.started - _SLACK and not is_too_young
@@ -160,11 +139,12 @@ def _records(
 ) -> Iterator[tuple[Generation, tuple[int, int]]]:
     job = signs.job
 
+    def is_its_row(line: bytes) -> bool:
+        return is_record_of(line, [job])
+
     def is_of_its_serve(line: bytes) -> bool:
         times = (one.time for one in decode_lines(msgspec.json.Decoder(StateRecord), line))
-        return any(job.started <= time <= signs.served_until + _POLLING for time in times) or job.owns_record(
-            line
-        )
+        return is_its_row(line) or any(job.started <= time <= signs.served_until + _POLLING for time in times)
 
     def is_its_launch(line: bytes) -> bool:
         try:
@@ -173,7 +153,7 @@ def _records(
             return False
         return str(launch.pid) in drivers and job.started - _CLOCK_ERROR <= launch.time <= job.ended + _SLACK
 
-    tests = {STATE_CHANNEL: job.owns_record, launches.CHANNEL: is_its_launch}
+    tests = {STATE_CHANNEL: is_its_row, launches.CHANNEL: is_its_launch}
     for (channel, name), generations in reader.of_records.items():
         for part in generations if channel in tests and not name.startswith(DOCUMENTS) else ():
             is_its = is_of_its_serve if name in serve.KINDS else tests[channel]
