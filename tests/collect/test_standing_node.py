@@ -22,7 +22,7 @@ from raykeeper.raycompat.logs.layout import COMMAND_OUT
 from raykeeper.raycompat.state.export_files import OWN_EXPORTS_MARKER, task_file_of
 from raykeeper.run import output
 from raykeeper.upkeep.verify import verify
-from tests.doubles.exports import task_line
+from tests.doubles.exports import job_event, task_line
 from tests.doubles.recording import SteppedRecorder
 from tests.doubles.sessions import NODE, OTHER_NODE, SESSION, Session
 from tests.doubles.standing_node import StandingNode, files_of, worker_id
@@ -272,6 +272,36 @@ def test_the_proof_for_an_ended_session_loads_only_what_is_still_on_the_disk(tmp
         monkeypatch.setattr(proof, "_first_missing", lambda *given: loaded.append(given[0]) or check(*given))
         assert proof.find_shortfall(node.store, RUN, node.session.logs, "box") is None
         assert len({one.id for part in loaded[0].segments for one in part.contents.streams}) < 100
+
+
+def test_an_import_beside_a_collector_doubles_no_line_once_the_start_has_expired(tmp_path):
+    with StandingNode(tmp_path, UpkeepPolicy(expire_after=2000), host=socket.gethostname()) as node:
+        for _ in range(3):
+            live_for(node, 5, 400)
+            node.write("raylet.out", "not yet stored\n")
+            import_log_dir(node.store, "c", node.session.logs)
+            live_for(node, 3, 400)
+            (raylet,) = node.find().files("raylet.out")
+            assert (node.session.logs / "raylet.out").read_bytes().endswith(raylet.read())
+
+
+def test_a_restart_does_not_list_a_job_again_that_has_expired(tmp_path):
+    with StandingNode(tmp_path, UpkeepPolicy(expire_after=2000)) as node:
+        ended = job_event("old", at=node.clock.now) + job_event("old", "FAILED", at=node.clock.now)
+        node.write("events/event_JOBS.log", ended + job_event("going", at=node.clock.now))
+        live_for(node, 10, 400)
+        node.kill()
+        live_for(node.start(), 1)
+        assert [row["submission_id"] for row in node.find().view.jobs()] == ["going"]
+
+
+def test_a_stop_is_no_gap_once_recording_has_resumed(session, record, find):
+    for _ in range(2):
+        stepped = record(session.start_node()).catch_up()
+        assert find().gaps() == []
+        stepped.recorder.notes.declare("stopped", "Anything later is missing.")
+        stepped.stop()
+        assert [gap.reason for gap in find().gaps()] == ["stopped"]
 
 
 def test_without_a_policy_nothing_is_deleted(tmp_path):

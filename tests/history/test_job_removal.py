@@ -1,6 +1,7 @@
 """`prune --job`: what a job printed leaves every object, and the rest of its run stays."""
 
 import json
+import math
 import os
 import random
 import shutil
@@ -51,7 +52,7 @@ def run_job(session, recorder, name, says, now):
         "actors": {"actor_id": actor, "state": "DEAD", "death_cause": {"error": says}},
         "workers": {"worker_id": worker, "exit_detail": f"Worker exits with an exit code {says}."},
     }
-    rows["jobs"]["message"] = says
+    rows["jobs"] |= {"message": says, "entrypoint": "python a.py"}
     poll(recorder, rows, now)
     return rows
 
@@ -256,6 +257,34 @@ def test_a_live_collector_goes_on_and_never_stores_it_again(tmp_path, seed):
         check(node.store.inner)
         assert plan_removal(node.store.inner, RUN, job).objects == 0
         assert (node.said, (node.session.logs / "job-driver-leaky.log").exists()) == ([], not policy.trims)
+
+
+@pytest.mark.parametrize("expires", [False, True])
+def test_a_file_that_is_stored_again_from_its_start_lacks_what_was_erased(tmp_path, expires):
+    policy, options = UpkeepPolicy(expire_after=2000 if expires else math.inf), {"host": socket.gethostname()}
+    with StandingNode(tmp_path, policy, handovers=HandoverPolicy(seconds=300), **options) as node:
+        node.wait(1)
+        for name, says in (("leaky", SECRET), ("other", f"harmless {SECRET} too")):
+            run_job(node.session, node.stepped.recorder, name, says, node.clock.now)
+        node.wait(1)
+        job = job_to_remove(node.find("leaky"), time.time())
+        remove_job(node.store.inner, RUN, job, [SECRET.encode()], lambda _: node.wait(10))
+        for _ in range(10):
+            node.wait(400)
+        assert "job-driver-other.log" not in node.stepped.recorder.planner.tree.files
+        for name in (
+            "job-driver-other.log",
+            "job-driver-leaky.log",
+            min(node.session.logs.glob("worker-e5*")).name,
+        ):
+            node.write(name, "later\n")
+        node.wait(10)
+        assert SECRET.encode() not in stored_bytes(node.store.location)
+        node.stop()
+        import_log_dir(node.store, "c", node.session.logs)
+        assert SECRET.encode() not in stored_bytes(node.store.location)
+        assert node.find().files("job-driver-other.log")[0].read().split() == [b"harmless", b"too", b"later"]
+        assert verify(Archive(node.store.inner)).damage == []
 
 
 def test_a_merge_that_lands_after_the_first_pass_is_erased_too(ended, store, tmp_path):

@@ -6,7 +6,7 @@ Every offset stays as it was, so a writer that goes on with a stream need not kn
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from raykeeper.archive.catalog import delete_all
 from raykeeper.archive.keys import RunKey, new_id, parse_segment_key
@@ -45,10 +45,19 @@ class ErasureSet:
             return True
         return stream in self._blanks and (start, end) in self._blanks[stream].within(start, end)
 
+    def add_to(
+        self, builder: SegmentBuilder, stream: str, offset: int, data: bytes, marks: list[tuple[int, int]]
+    ) -> None:
+        """As `SegmentBuilder.add`, but for what is to be erased."""
+        piece = Piece(stream, offset, len(data), 0, 0, marks)
+        builder.erased += self._concerning([stream], [piece])
+        if (kept := self._kept(piece, data))[1]:
+            builder.add(stream, *kept, marks)
+
     def changes(self, store: Store, segment: Segment) -> bool:
         """By the segment's bytes, since a merge can join what has been erased to what has not."""
         index = segment.contents
-        if not {one for one in self._concerning(segment) if one.is_dropped} <= set(index.erased):
+        if not {one for one in self._of(segment) if one.is_dropped} <= set(index.erased):
             return True
         for number, pieces in pieces_by_frame(filter(self._touches, index.pieces)):
             frame = segment.frame(store, number)
@@ -62,7 +71,7 @@ class ErasureSet:
         index, builder = segment.contents, SegmentBuilder()
         builder.streams, builder.gaps, builder.lives = index.streams, index.gaps, index.lives
         builder.covers = index.covers
-        builder.erased = list(dict.fromkeys([*index.erased, *self._concerning(segment)]))
+        builder.erased = list(dict.fromkeys([*index.erased, *self._of(segment)]))
         for number, pieces in pieces_by_frame(index.pieces):
             if any(map(self._touches, pieces)):
                 frame = segment.frame(store, number)
@@ -74,11 +83,13 @@ class ErasureSet:
             yield from builder.drain()
         yield from builder.finish(tightly=True)
 
-    def _concerning(self, segment: Segment) -> Iterator[Erasure]:
-        index = segment.contents
-        streams = {*(one.id for one in index.streams), *(one.stream for one in index.pieces)}
+    def _of(self, segment: Segment) -> Iterator[Erasure]:
+        return self._concerning((one.id for one in segment.contents.streams), segment.contents.pieces)
+
+    def _concerning(self, described: Iterable[str], pieces: Sequence[Piece]) -> Iterator[Erasure]:
+        streams = {*described, *(one.stream for one in pieces)}
         yield from (Erasure(id, 0, self._dropped[id], True) for id in sorted(streams & self._dropped.keys()))
-        for piece in (one for one in index.pieces if one.stream in self._blanks):
+        for piece in (one for one in pieces if one.stream in self._blanks):
             ranges = self._blanks[piece.stream].within(piece.offset, piece.end)
             yield from (Erasure(piece.stream, *one) for one in ranges)
 

@@ -54,7 +54,7 @@ class Generation:
     @property
     def dropped(self) -> int:
         """So many of its first bytes were, on request."""
-        return max((one.end for one in self.erasures if one.is_dropped), default=0)
+        return min(self.size, max((one.end for one in self.erasures if one.is_dropped), default=0))
 
     @property
     def is_dropped(self) -> bool:
@@ -247,9 +247,19 @@ def _find_twin(
         shorter, longer = sorted((stream, other), key=lambda generation: generation.size)
         same_size = shorter.size == longer.size
         expected = longer.longest.fingerprint if same_size else fingerprint_at(longer, shorter.size)
-        if expected == shorter.longest.fingerprint:
+        if expected == shorter.longest.fingerprint or (expected is None and _are_one_file(stream, other)):
             return other
     return None
+
+
+def _are_one_file(one: Generation, other: Generation) -> bool:
+    """By their records, where the bytes that would tell have expired or were erased."""
+    if any(a.longest.base in b.stream_ids for a, b in ((one, other), (other, one))):
+        return True
+    # An inode without a birth time proves nothing.
+    return any("." in inode for inode in one.inodes & other.inodes) and not (
+        one.latest.gone or other.latest.gone
+    )
 
 
 def _without_copied(known: list[Generation], fingerprint_at: Fingerprinter) -> list[Generation]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 import threading
 import weakref
 from collections import defaultdict
@@ -23,6 +24,7 @@ from raykeeper.archive.keys import (
 from raykeeper.archive.records import (
     FILE_CHANNEL,
     MAX_FRAME,
+    STOPPED,
     Erasure,
     FlushRange,
     GapRecord,
@@ -92,6 +94,7 @@ class ArchiveReader:
         self._first_kept: dict[str, str] = {}  # By site.
         self._choose, self._wants = choose, wants
         self._unread: set[str] = set()
+        self._erased: set[str] = set()  # Streams.
         self.generations: dict[tuple[str, str], list[Generation]] = {}
         self.of_records: dict[tuple[str, str], list[Generation]] = {}  # Those that are not of files.
         self.lives: dict[str, WriterRecord] = {}
@@ -252,6 +255,7 @@ class ArchiveReader:
 
     def _assemble(self, holes: Sequence[FlushRange]) -> None:
         intact = self._intact()
+        self._erased = {one.stream for _, segment in intact for one in segment.contents.erased}
         self.generations = assemble(((key.site, segment) for key, segment in intact), self.fingerprint_at)
         self.of_records = {key: found for key, found in self.generations.items() if key[0] != FILE_CHANNEL}
         for generation in chain.from_iterable(self.generations.values()) if self._first_kept else ():
@@ -275,7 +279,12 @@ class ArchiveReader:
                 )
         lives = [life for _, segment in intact for life in segment.contents.lives]
         self.lives = {life.writer: life for life in sorted(lives, key=lambda life: life.news_order)}
-        recorded = dict.fromkeys(gap for _, segment in intact for gap in segment.contents.gaps)
+        recorded = dict.fromkeys(
+            gap
+            for key, segment in intact
+            for gap in segment.contents.gaps
+            if gap.reason != STOPPED or not self._has_resumed_after(key.writer)
+        )
         self.gaps = [gap for gap in recorded if not self._is_filled(gap)]
         self.damage = [str(error) for error in self._segments.values() if isinstance(error, DamageError)]
         self.damage += [
@@ -303,6 +312,16 @@ class ArchiveReader:
             return False
         return generation.whole or (gap.end is not None and generation.size >= gap.end)
 
+    def _has_resumed_after(self, writer: str) -> bool:
+        """Whether another began after that one was stopped. A compactor stands for all that were."""
+        stops = {
+            life.writer: life.seal.time
+            for life in self.lives.values()
+            if life.seal and life.seal.reason == STOPPED
+        }
+        stop = stops.get(writer) or max(stops.values(), default=math.inf)
+        return any(life.started > stop for life in self.lives.values())
+
     def _was_seen_earlier(self, stream: str) -> bool:
         """Whether a stream is of a file that was already stored from another copy of its directory."""
         records = self._by_stream[stream].records if stream in self._by_stream else []
@@ -316,7 +335,10 @@ class ArchiveReader:
             return b"".join(chunk for _, chunk in self._walk(generation, offset, offset + length, problems))
 
         found = fingerprint(read, size)
-        return None if problems else found
+        is_altered = any(
+            record.id in self._erased or record.base in self._erased for record in generation.records
+        )
+        return None if problems or is_altered else found
 
 
 def since_last_handover(writers: Sequence[str]) -> list[str]:

@@ -46,8 +46,10 @@ def prune_job(
     elif rows := _rows(plan):
         print_table(("ACTION", "WHAT", "WHERE"), rows)
     say(one_line(_outcome(plan, done=yes)))
-    if others := one_line(", ".join(plan.quoting[:5])):
-        say(f"The secret is also in what Ray says of job {others}. Remove that too.")
+    if secrets and not plan.has_secret:
+        say("No line of --secret-from was found in this run. Unless it was removed before, check the file.")
+    if yes and plan.objects and not secrets:
+        say("To blank a secret also where nothing names the job, run this again with --secret-from FILE.")
     if plan.living:
         say(f"It has left {counted(plan.living, 'detached actor')}. What is printed there later is stored.")
     if plan.absent:

@@ -20,7 +20,7 @@ from raykeeper.archive.records import (
 )
 from raykeeper.archive.segment import SegmentBuilder
 from raykeeper.records.names import ARTIFACT_CHANNEL
-from raykeeper.records.removed_jobs import RemovedJob, is_record_of
+from raykeeper.records.removed_jobs import RemovedJob, record_without
 from raykeeper.records.state import STATE_CHANNEL
 
 MOST_WAITING = 8 << 20
@@ -147,7 +147,7 @@ class RecordBuffer:
             self._lines, self._latest, self._gaps = {}, {}, []
             self.waiting = sum(len(line) for waiting in self._patient.values() for line in waiting)
         for key in [key for key in lines if removed and key[0] == STATE_CHANNEL]:
-            if kept := [line for line in lines.pop(key) if not is_record_of(line, removed)]:
+            if kept := list(filter(None, (record_without(line, removed) for line in lines.pop(key)))):
                 lines[key] = kept
         self._write(lines, latest, builder, now)
         builder.gaps += gaps

@@ -82,7 +82,8 @@ class LogDirectory:
         ]
         if self.reader.expired_before:
             until = f"{datetime.fromtimestamp(self.reader.expired_before):%Y-%m-%d %H:%M:%S}"
-            gaps.append(Gap(EXPIRED, f"What was recorded before {until} has expired.", node))
+            what = f"What was recorded before {until}" if self.reader.writers else "All that was recorded"
+            gaps.append(Gap(EXPIRED, f"{what} has expired.", node))
         gaps += [Gap(ERASED, _ERASED, log.node, log.name) for log in self._erased]
         if any(log.name == COMMAND_OUT for log in self.dropped_logs):
             gaps.append(Gap(ERASED, "The output of `run`'s command was removed on request.", node))

@@ -65,14 +65,15 @@ def resolve(ref: str, batches: Iterable[Sequence[RunView]], location: str) -> Se
     else:
         hits = _search(ref, batches)
     if not hits:
+        expired = f" It may have expired, as the older part of {expiring[0]} has." if expiring else ""
         raise RefError(
-            f"Nothing in {location} matches {ref!r}. A REF is `last`, a cluster or run, a node, worker, job, "
+            f"Nothing in {location} matches {ref!r}.{expired} "
+            "A REF is `last`, a cluster or run, a node, worker, job, "
             f"submission, actor, task or lease id, at least {SHORTEST_PREFIX} of its first characters, "
             f"a pod's name, or IP:PID. In the newest {_RUNS_SEARCHED_FOR_NAMES} runs it may also be rank:N, "
             "or the name of a trial, deployment, replica, actor or task. "
             "`raykeeper ls` lists the runs, and --in RUN searches one of them in full."
             + (_HEAD_THAT_NEVER_RAN if "-head" in ref else "")
-            + (f" It may have expired, as the older part of {expiring[0]} has." if expiring else "")
         )
     hits.sort(key=lambda hit: hit.selection.view.places[0].started, reverse=True)
     found = [hit.selection for hit in hits if hit.exact] or [hit.selection for hit in hits]

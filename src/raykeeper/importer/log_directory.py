@@ -30,6 +30,7 @@ from raykeeper.archive.records import (
 )
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.archive.writer import ArchiveWriter
+from raykeeper.collect.logs.erased_files import keep_erased
 from raykeeper.collect.logs.follower import FileFollower, stream_gap
 from raykeeper.collect.logs.inotify import InotifyWatcher
 from raykeeper.collect.logs.missed_files import is_start_in_doubt
@@ -55,6 +56,7 @@ from raykeeper.raycompat.logs.line_stamps import LOG_WITH_A_UNIX_TIME, last_stam
 from raykeeper.raycompat.logs.stderr_logging import NO_LOG_FILES, UNLOGGED, has_run_a_raylet, lacks_raylet_log
 from raykeeper.records.removed_jobs import removed_jobs
 from raykeeper.records.state import STATE_CHANNEL
+from raykeeper.upkeep.job_removal import remove_job
 from raykeeper.version import VERSION
 
 _OPEN_AT_ONCE = 128
@@ -123,6 +125,10 @@ def import_log_dir(
             with contextlib.suppress(StoreError):
                 job.report_no_room(origin)
             raise
+        for removed in (
+            job.removed if job.new_bytes else ()
+        ):  # Export files may have brought its records back.
+            remove_job(store, run, removed)
         return ImportResult(cluster, run.run, tuple(node_ids), len(files), job.new_bytes, tuple(job.gaps))
 
 
@@ -198,7 +204,7 @@ def _agree(reader: ArchiveReader, generation: Generation, descriptor: int, size:
 
 def _is_intact(reader: ArchiveReader, generation: Generation) -> bool:
     try:
-        return sum(map(len, reader.read(generation))) == generation.size - generation.dropped
+        return sum(map(len, reader.read(generation))) == generation.kept
     except DamageError:
         return False
 
@@ -223,7 +229,8 @@ class _Import:
         self._modified: dict[str, int] = {}  # Of each log's newest file so far.
         self._lost_starts: dict[str, GapRecord] = {}  # By log, until one of its files turns out to be stored.
         self._export_recorder = ExportFileRecorder(tree, writer.id)
-        self._export_recorder.digest.leave_out(removed_jobs(writer.link, writer.run))
+        self.removed = removed_jobs(writer.link, writer.run)
+        self._export_recorder.digest.leave_out(self.removed)
         self._export_recorder.done_before = stored_export_offsets(reader)
 
     def declare(self, reason: str, detail: str, path: str) -> None:
@@ -314,6 +321,7 @@ class _Import:
             follower.resume(replace(stream, seen=min(stream.seen, file.size)))
         elif fresh.snapshot and any(other.latest.modified > fresh.modified for other in known):
             return
+        keep_erased(follower, descriptor, self.removed)
         while not follower.take(descriptor, self._builder, time.time()):
             self._flush()
             yield

@@ -13,9 +13,20 @@ from raykeeper.archive.keys import RunKey
 from raykeeper.archive.records import SiteSummary
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.errors import MissingObjectError
+from raykeeper.json_codec import encode_lossy
 
 WORKER_PREFIX = 12
+_WITHHELD = "[removed]"
 _LAG = 5.0  # Of the event that tells of a job's end.
+
+
+class ErasedFile(msgspec.Struct, frozen=True, array_like=True):
+    """What was erased of a file, for whoever stores it again. Its node still has all of it."""
+
+    log: str  # The `digest_of` its name.
+    size: int
+    fingerprint: int
+    ranges: tuple[tuple[int, int, bool], ...]  # As in an `Erasure`.
 
 
 class RemovedJob(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -30,6 +41,8 @@ class RemovedJob(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     supervisors: frozenset[str] = frozenset()  # The actors that ran a submission, for one of Ray's own jobs.
     workers: frozenset[str] = frozenset()  # The starts of their ids.
     logs: frozenset[str] = frozenset()  # The `digest_of` each that has no id in its name or first lines.
+    files: frozenset[ErasedFile] = frozenset()  # But for its workers' logs, which go whole.
+    quoting: frozenset[str] = frozenset()  # Other jobs, whose entrypoint or message has its secret.
 
     @property
     def name(self) -> str:
@@ -39,22 +52,33 @@ class RemovedJob(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         """Whether a row of Ray's state is of this job."""
         if self.submission and row.get("submission_id") == self.submission:
             # Ray lets the id be used again. The cluster's clock may be ahead of ours.
-            return (row.get("start_time") or row.get("end_time") or 0) / 1000 <= max(
-                self.time, self.ended + _LAG
-            )
+            when: float = (row.get("start_time") or row.get("end_time") or 0) / 1000
+            return when <= max(self.time, self.ended + _LAG)
         ids = (row.get(key) or "" for key in ("job_id", "creator_job_id", "task_id", "actor_id"))
         if any(id.endswith(self.ids) for id in ids) or row.get("actor_id") in self.supervisors:
             return True
         return "task_id" not in row and (row.get("worker_id") or "")[:WORKER_PREFIX] in self.workers
 
 
-def is_record_of(line: bytes, jobs: Sequence[RemovedJob]) -> bool:
-    """Whether a line on the channel `state` is about one of these."""
+def row_without(row: dict[str, Any], jobs: Sequence[RemovedJob]) -> dict[str, Any] | None:
+    """What may be recorded of a row of Ray's state."""
+    if any(job.owns(row) for job in jobs):
+        return None
+    name = row.get("submission_id") or row.get("job_id")
+    if "entrypoint" in row and any(name in job.quoting for job in jobs):
+        return row | {key: _WITHHELD for key in ("entrypoint", "message") if row.get(key)}
+    return row
+
+
+def record_without(line: bytes, jobs: Sequence[RemovedJob]) -> bytes:
+    """Likewise, of a line on the channel `state`."""
     try:
         record = msgspec.json.decode(line)
-        return any(job.owns(record.get("row", record)) for job in jobs)
+        row = record.get("row", record)
+        kept = row_without(row, jobs)
     except (msgspec.DecodeError, ValueError, AttributeError, TypeError):
-        return False
+        return line
+    return line if kept is row else b"" if kept is None else encode_lossy({**record, "row": kept}) + b"\n"
 
 
 def digest_of(log: str) -> str:
@@ -71,8 +95,13 @@ def removed_jobs(store: Store, run: RunKey) -> tuple[RemovedJob, ...]:
 
 
 def note_removal(store: Store, run: RunKey, job: RemovedJob) -> None:
-    if job not in (known := removed_jobs(store, run)):
-        store.put(run.removed_jobs, msgspec.json.encode([*known, job]))
+    """Add the job to the list, or add to what that says of it."""
+    known = {(one.time, one.name): one for one in removed_jobs(store, run)}
+    earlier = known.get(key := (job.time, job.name))
+    if earlier:
+        job = replace(job, files=job.files | earlier.files, quoting=job.quoting | earlier.quoting)
+    if job != earlier:
+        store.put(run.removed_jobs, msgspec.json.encode([*{**known, key: job}.values()]))
 
 
 def without_jobs(summary: SiteSummary, jobs: Sequence[RemovedJob]) -> SiteSummary:
@@ -80,7 +109,7 @@ def without_jobs(summary: SiteSummary, jobs: Sequence[RemovedJob]) -> SiteSummar
     if not jobs:
         return summary
     tables = {
-        name: [row for row in rows if not any(job.owns(row) for job in jobs)]
+        name: [kept for row in rows if (kept := row_without(row, jobs)) is not None]
         for name, rows in summary.tables.items()
     }
     return replace(summary, tables=tables)

@@ -19,10 +19,11 @@ from raykeeper.errors import DamageError, MissingObjectError, RaykeeperError
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.runview import RunView
 from raykeeper.json_codec import encode_lossy
-from raykeeper.raycompat.state.schemas import has_ended, id_of
+from raykeeper.raycompat.state.schemas import has_ended
 from raykeeper.records.removed_jobs import RemovedJob, note_removal, without_jobs
 from raykeeper.upkeep.job_signs import signs_of
 from raykeeper.upkeep.job_traces import JobTraces, find_traces
+from raykeeper.upkeep.secret_copies import GOING
 
 # Seconds for a live writer to store the job's last lines, and a merge that it had begun.
 _SETTLING, _SETTLING_ON_A_BUCKET = 3.0, 15.0
@@ -41,13 +42,14 @@ class RemovalPlan:
     records: int = 0
     secrets: Counter[str] = field(default_factory=Counter)  # Their other copies, by where they are.
     objects: int = 0  # Those that are to be replaced or deleted.
-    quoting: list[str] = field(default_factory=list)  # Other jobs whose summarised rows have a secret.
+    has_secret: bool = False  # Anywhere.
     living: int = 0  # Its detached actors.
     absent: list[str] = field(default_factory=list)  # Hosts whose collectors may yet store more of it.
 
 
 def plan_removal(store: Store, run: RunKey, job: RemovedJob, secrets: Sequence[bytes] = ()) -> RemovalPlan:
     plan, view = RemovalPlan(run, job), RunView(store, run)
+    job = _with_those_that_quote(secrets, view.catalog, job)
     for directory, traces, segments in _survey(view, job, secrets):
         plan.files, plan.size = plan.files + traces.files, plan.size + traces.size
         plan.entries.update(traces.entries)
@@ -55,7 +57,8 @@ def plan_removal(store: Store, run: RunKey, job: RemovedJob, secrets: Sequence[b
         plan.records += traces.records
         plan.objects += len(segments) + sum(len(superseded(store, run, one)) for one in directory.place.sites)
     plan.objects += len(_summaries_that_list(view.catalog, job)) + len(_causes(store, run))
-    plan.quoting = _other_jobs_with(secrets, view.catalog, job)
+    plan.has_secret = bool(plan.secrets)
+    del plan.secrets[GOING]
     # Those of Ray's libraries have private classes, and print nothing of the user's.
     actors = view.state().rows("actors").rows
     plan.living = sum(
@@ -79,8 +82,8 @@ def remove_job(
 ) -> None:
     """It is done when a pass finds nothing. Whoever is cut short leaves no damage, and can begin again."""
     for _ in range(_MOST_PASSES):
-        note_removal(store, run, job)
         view = RunView(store, run)
+        note_removal(store, run, job := _with_those_that_quote(secrets, view.catalog, job))
         is_live = any(place.state(time.time()) == "live" for place in view.places)
         with contextlib.suppress(MissingObjectError):  # A merge took it.
             if not _erase(view, job, secrets) + _revise_summaries(view, job):
@@ -111,6 +114,8 @@ def _erase(view: RunView, job: RemovedJob, secrets: Sequence[bytes]) -> int:
     count = 0
     for directory, traces, segments in _survey(view, job, secrets):
         erasures = ErasureSet(traces.erasures)
+        if traces.erased_files:
+            note_removal(view.store, view.key, replace(job, files=traces.erased_files))
         for segment in segments:
             revise(view.store, view.key, segment, erasures)
         for site in directory.place.sites:
@@ -127,10 +132,13 @@ def _summaries_that_list(catalog: RunCatalog, job: RemovedJob) -> list[str]:
     ]
 
 
-def _other_jobs_with(secrets: Sequence[bytes], catalog: RunCatalog, job: RemovedJob) -> list[str]:
+def _with_those_that_quote(secrets: Sequence[bytes], catalog: RunCatalog, job: RemovedJob) -> RemovedJob:
     summaries = (one.summary for heard in catalog.objects.values() for one in heard)
     rows = (row for summary in summaries for row in summary.tables.get("jobs", ()) if not job.owns(row))
-    return sorted({id_of("jobs", row) for row in rows if any(one in encode_lossy(row) for one in secrets)})
+    quoting = [row for row in rows if any(one in encode_lossy(row) for one in secrets)]
+    return replace(
+        job, quoting=job.quoting.union(row.get("submission_id") or row["job_id"] for row in quoting)
+    )
 
 
 def _revise_summaries(view: RunView, job: RemovedJob) -> int:

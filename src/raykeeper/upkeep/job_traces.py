@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ from raykeeper.raycompat.logs.mentions import (
 )
 from raykeeper.raycompat.logs.routine import is_routine
 from raykeeper.records import launches
-from raykeeper.records.removed_jobs import is_record_of
+from raykeeper.records.removed_jobs import ErasedFile, digest_of, record_without
 from raykeeper.records.state import DOCUMENTS, STATE_CHANNEL, StateRecord
 from raykeeper.upkeep.job_signs import JobSigns, is_own
 from raykeeper.upkeep.secret_copies import find_secrets
@@ -50,6 +50,7 @@ class JobTraces:
     entries: dict[str, int]  # By shared log.
     records: int
     secrets: Counter[str]  # The copies of those that were given, by log or kind of record.
+    erased_files: frozenset[ErasedFile]
 
 
 def find_traces(directory: LogDirectory, signs: JobSigns) -> JobTraces:
@@ -57,13 +58,13 @@ def find_traces(directory: LogDirectory, signs: JobSigns) -> JobTraces:
     job, reader = signs.job, directory.reader
     own = [log for log in (*directory.logs, *directory.dropped_logs) if is_own(log, job)]
     parts = [part for found in reader.generations.values() for part in found]
-    erasures = [
+    known = [
         Erasure(id, one.start, one.end, one.is_dropped)
         for part in parts
         for one in part.erasures
         for id in part.stream_ids
     ]
-    erasures += _all_of(reader, own)
+    erasures = list(_all_of(reader, own))
     erasures += _documents_of_serve(reader, signs)
     entries, shared = dict[str, int](), set(directory.logs).difference(own)
     mentions, offset = JobMentions(job), utc_offset_of(directory)
@@ -82,7 +83,22 @@ def find_traces(directory: LogDirectory, signs: JobSigns) -> JobTraces:
     left = [log for log in own if not all(part.is_dropped for part in log.generations)]
     size = sum(part.kept for log in left for part in log.generations)
     copies, secrets = find_secrets(reader, signs.secrets, ErasureSet(erasures))
-    return JobTraces(erasures + copies, len(left), size, entries, len(records), secrets)
+    erasures += copies
+    workers = {log for log in own if "worker" in log.labels}
+    files = _erased_files(set(directory.logs) - workers, erasures)
+    return JobTraces(known + erasures, len(left), size, entries, len(records), secrets, files)
+
+
+def _erased_files(logs: Iterable[LogFile], erasures: Iterable[Erasure]) -> frozenset[ErasedFile]:
+    ranges: dict[str, list[tuple[int, int, bool]]] = defaultdict(list)
+    for one in erasures:
+        ranges[one.stream].append((one.start, one.end, one.is_dropped))
+    records = ((log, part.longest) for log in logs for part in log.generations)
+    return frozenset(
+        ErasedFile(digest_of(log.name), one.size, one.fingerprint, tuple(ranges[one.id]))
+        for log, one in records
+        if one.id in ranges and one.size
+    )
 
 
 def _all_of(reader: ArchiveReader, logs: Collection[LogFile]) -> Iterator[Erasure]:
@@ -140,7 +156,7 @@ def _records(
     job = signs.job
 
     def is_its_row(line: bytes) -> bool:
-        return is_record_of(line, [job])
+        return not record_without(line, [job])
 
     def is_of_its_serve(line: bytes) -> bool:
         times = (one.time for one in decode_lines(msgspec.json.Decoder(StateRecord), line))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,6 +10,8 @@ from raykeeper.archive.erasure import ErasureSet
 from raykeeper.archive.generations import Generation
 from raykeeper.archive.reader import ArchiveReader
 from raykeeper.archive.records import FILE_CHANNEL, Erasure, unescape_path
+
+GOING = ""  # In the place of a log, for the copies that go with the job.
 
 
 def find_secrets(
@@ -20,20 +23,24 @@ def find_secrets(
         where = unescape_path(name) if channel == FILE_CHANNEL else f"records of {name.partition('/')[0]}"
         for part in generations:
             for start, end in _copies(reader, part, secrets):
-                if not going.has(part.longest.id, start, end):
-                    counts[where] += 1
+                is_going = going.has(part.longest.id, start, end)
+                counts[GOING if is_going else where] += 1
+                if not is_going:
                     erasures += (Erasure(id, start, end) for id in part.stream_ids)
     return erasures, counts
 
 
 def _copies(reader: ArchiveReader, part: Generation, secrets: Sequence[bytes]) -> set[tuple[int, int]]:
-    found, at, rest, longest = set(), part.expired, b"", max(map(len, secrets))
+    """A number is not found inside a longer one, such as a time."""
+    patterns = [
+        re.compile(rb"%b(?<!\d%b)(?!\d)" % (one, one) if one.isdigit() else re.escape(one)) for one in secrets
+    ]
+    found, at, rest, longest = set[tuple[int, int]](), part.expired, b"", max(map(len, secrets)) + 1
     for chunk in reader.read(part):
         text = rest + chunk
-        for secret in secrets:
-            position = -1
-            while (position := text.find(secret, position + 1)) >= 0:
-                found.add((at + position, at + position + len(secret)))
+        found |= {
+            (at + one.start(), at + one.end()) for pattern in patterns for one in pattern.finditer(text)
+        }
         rest = text[-longest:]
         at += len(text) - len(rest)
     return found

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from raykeeper.archive.erasure import ErasureSet
 from raykeeper.archive.records import (
     FINGERPRINT_WINDOW,
     GapRecord,
@@ -54,6 +55,7 @@ class FileFollower:
     stream: StreamRecord
     announced: bool = False
     changed_at: float = 0.0
+    erasures: ErasureSet | None = None
     _started_at: float = 0.0
     _grew: bool = False
     _rewrites: int = 0
@@ -151,7 +153,10 @@ class FileFollower:
         size = stream.size + len(data)
         # The mark covers the backlog too: it was written by now, though a later flush will store it.
         mark = max(size, self.file.size), self.file.modified_ns // 1_000_000
-        builder.add(stream.id, stream.size, data, [mark])
+        if self.erasures:
+            self.erasures.add_to(builder, stream.id, stream.size, data, [mark])
+        else:
+            builder.add(stream.id, stream.size, data, [mark])
         if len(head) < FINGERPRINT_WINDOW:
             head += data[: FINGERPRINT_WINDOW - len(head)]
             ids, labels = describe_log(logical_name(self.file.path)[0], head)

@@ -147,6 +147,7 @@ class RecorderHousekeeping:
 
     def _check(self) -> None:
         self.pruned |= is_pruned(self._store, self._writer.run)
+        self._check_removals()
 
     def _check_removals(self) -> None:
         self.removed = removed_jobs(self._store, self._writer.run)

@@ -277,6 +277,7 @@ class DirectoryRecorder:
             return
         self._was_sealed, self.gaps = resumed.sealed, len(resumed.gaps) + len(resumed.doubts)
         self._house.removed = resumed.removed
+        self.planner.export_recorder.digest.told_before = resumed.told_before
         self.planner.resume(resumed, now)
         self.node_list.learn(self.planner.streams())
         if resumed.handover:
@@ -321,6 +322,7 @@ class DirectoryRecorder:
         builder, taken_over = self._writer.new_segment(), self._writer.new_segment()
         if self._is_successor:
             self.planner.introduce(self._writer.id, taken_over, now)
+        self.planner.removed = self._house.removed
         self.notes.fill(builder, now, self._house.removed)
         is_due = not self._may_wait(builder, now) and self.planner.has_news(now, last=self.ending)
         self._left_some = is_due and self.planner.fill(builder, now, last=self.ending)

@@ -25,7 +25,7 @@ from raykeeper.records.removed_jobs import RemovedJob, removed_jobs
 
 _INODE_PART, _HOST_PART = 10, 6
 _MOST_RELATIVES = 16
-_CLOCK_NOISE = 1.0
+_CLOCK_NOISE, _TELLING = 1.0, 60.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class ResumeState:
     handover: Handover | None = None  # The latest, with the gaps since then added.
     last_writer: str = ""
     removed: Sequence[RemovedJob] = ()
+    told_before: float = 0.0  # Jobs that ended earlier are in summaries that are to expire.
     sealed: bool = False
     ended: bool = False  # Sealed because nothing was writing any more.
 
@@ -58,18 +59,20 @@ def read_resume_state(
     handover = handover and by_this_clock(handover, boot_id(), booted_at())
     last = max(reader.lives.values(), key=lambda life: life.time, default=None)
     seal = last.seal if last else None
+    gaps = [gap for gap in reader.gaps if gap.reason != STOPPED]  # To resume is to close such a one.
     return ResumeState(
         streams={
             name: [resume_point(generation) for generation in generations]
             for (channel, name), generations in reader.generations.items()
             if channel == FILE_CHANNEL
         },
-        gaps=frozenset((gap.reason, gap.path) for gap in reader.gaps if not gap.rank),
+        gaps=frozenset((gap.reason, gap.path) for gap in gaps if not gap.rank),
         doubts={gap.path: gap.rank for gap in reader.gaps if gap.rank},
         lost=tuple(reader.lacks(noted)),
         export_offsets=stored_export_offsets(reader),
-        handover=handover and replace(handover, gaps=handover.gaps + len(reader.gaps)),
+        handover=handover and replace(handover, gaps=handover.gaps + len(gaps)),
         last_writer=max(reader.writers, default=""),
+        told_before=handover.settled / 1e9 - _TELLING if handover and reader.expired_before else 0.0,
         removed=removed_jobs(store, run),
         sealed=seal is not None,
         ended=seal is not None and seal.reason != STOPPED,

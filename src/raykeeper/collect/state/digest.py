@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -47,6 +48,7 @@ class StateDigest:
 
     def __init__(self) -> None:
         self.changed = False  # The jobs or their nodes have, since the last summary.
+        self.told_before = 0.0  # Jobs that ended earlier are left out, so that they can expire.
         self._removed: Sequence[RemovedJob] = ()
         self._lock = threading.Lock()
         self._prefixes = {kind: IdPrefixes() for kind in ("task", "actor", "lease")}
@@ -124,7 +126,12 @@ class StateDigest:
         with self._lock:
             self.changed = False
             prefixes = {kind: sorted(found.values) for kind, found in self._prefixes.items() if found.values}
-            jobs, left = list(self._jobs.values()), self._departures.rows()
+            jobs = [
+                row
+                for row in self._jobs.values()
+                if (row.get("end_time") or math.inf) >= self.told_before * 1000
+            ]
+            left = self._departures.rows()
             dead_nodes, exits = list(self._dead_nodes.values()), list(self._exits)
             gpu_faults = list(self._gpu_faults)
         logs = _logs_of_jobs(streams)
