@@ -9,13 +9,14 @@ from raykeeper.archive.stores.location import ensure_archive
 from raykeeper.collect.collector import Collector
 from raykeeper.collect.logs.handover import HandoverPolicy
 from raykeeper.collect.record_buffer import MOST_WAITING
-from raykeeper.collect.settings import CollectorSettings
+from raykeeper.collect.settings import CollectorSettings, UpkeepPolicy
 from raykeeper.collect.state.poll_schedule import PollSchedule
 from raykeeper.importer.log_directory import import_log_dir
 from raykeeper.raycompat.api.dashboard import RowStream
 from raykeeper.raycompat.state.export_files import EXPORTS_LABEL, OWN_EXPORTS_MARKER
 from tests.doubles.exports import JOB, TASK_FILE, spans_line, stored_bytes, task_id, task_line
 from tests.doubles.sessions import NODE, WORKER
+from tests.doubles.standing_node import StandingNode
 
 
 def stored_records(selection, channel, name):
@@ -147,7 +148,7 @@ def test_only_changes_are_stored_and_of_a_document_the_latest_counts(cluster, fi
 def test_a_quiet_cluster_is_left_alone(cluster):
     cluster.tables["jobs"] = []
     cluster.survey().asked.clear()
-    assert cluster.survey(14, stirred=False).asked == []
+    assert cluster.survey(14, stirred=False).asked == [("workers",)]  # The first time.
     assert ("jobs",) in cluster.survey(stirred=False).asked
 
 
@@ -283,3 +284,19 @@ def test_what_goes_on_is_recorded_again_after_a_handover(session, record, find):
     cluster.tables["actors"] = [{"actor_id": "a", "state": "ALIVE"}, {"actor_id": "b", "state": "DEAD"}]
     cluster.survey(70)
     assert [one["row"]["actor_id"] for one in stored_records(find(), "state", "actors")] == ["a", "b", "a"]
+
+
+def test_a_restart_does_not_record_again_what_has_expired(tmp_path):
+    with StandingNode(tmp_path, UpkeepPolicy(expire_after=2000)) as node:
+        began = node.clock.now
+        for _ in range(10):
+            node.run_workers(1)
+            node.wait(400)
+        node.kill()
+        cluster = Cluster(node.start().stepped)
+        cluster.tables["workers"] = [
+            {"worker_id": name, "is_alive": False, "end_time_ms": int(1000 * ended)}
+            for name, ended in (("old", began), ("new", node.clock.now))
+        ]
+        cluster.survey(5)
+        assert [one["row"]["worker_id"] for one in stored_records(node.find(), "state", "workers")] == ["new"]

@@ -56,16 +56,17 @@ def test_a_collector_in_256_mib_keeps_up_through_restarts(memory_cgroup, network
     assert driver.wait(120) == 0
     host.run("raykeeper", "collect", f"--archive={archive}", "--once")
 
-    workers = [line.split() for line in driver.stdout.splitlines()]
+    workers = re.findall(r"(?m)^(\d+) ([\d.]+) (\w+)$", driver.stdout)  # Ray prints its warnings there too.
     print(len(workers), "workers")
     assert max(memory for memory, *_ in figures) < 128
     assert figures[-1][2] < 3 * len(workers)
     found = host.run(
         "raykeeper", "grep", "-F", "line ", "--file=worker-*.out", "--json", f"--archive={archive}"
     )
-    lines = [hit["text"] for hit in json.loads(found.stdout)]
-    kept = [number for number, began, _ in workers if float(began) > float(workers[-1][1]) - _KEPT + 30]
-    assert [lines.count(f"line {number} " * 2000) for number in kept] == [1] * len(kept)
+    lines = [(hit["file"].split("-")[1], hit["text"]) for hit in json.loads(found.stdout)]
+    since = float(workers[-1][1]) - _KEPT + 30
+    kept = [(worker, f"line {number} " * 2000) for number, began, worker in workers if float(began) > since]
+    assert {lines.count(line) for line in kept} == {1}
     host.run("raykeeper", "verify", f"--archive={archive}")
     if _SECONDS > 5 * _KEPT:
         assert len(lines) < len(workers) / 2

@@ -277,7 +277,8 @@ class DirectoryRecorder:
             return
         self._was_sealed, self.gaps = resumed.sealed, len(resumed.gaps) + len(resumed.doubts)
         self._house.removed = resumed.removed
-        self.planner.export_recorder.digest.told_before = resumed.told_before
+        digest = self.planner.export_recorder.digest
+        digest.expired_before, digest.told_before = resumed.expired_before, resumed.told_before
         self.planner.resume(resumed, now)
         self.node_list.learn(self.planner.streams())
         if resumed.handover:

@@ -41,6 +41,7 @@ class ResumeState:
     handover: Handover | None = None  # The latest, with the gaps since then added.
     last_writer: str = ""
     removed: Sequence[RemovedJob] = ()
+    expired_before: float = 0.0
     told_before: float = 0.0  # Jobs that ended earlier are in summaries that are to expire.
     sealed: bool = False
     ended: bool = False  # Sealed because nothing was writing any more.
@@ -72,6 +73,7 @@ def read_resume_state(
         export_offsets=stored_export_offsets(reader),
         handover=handover and replace(handover, gaps=handover.gaps + len(gaps)),
         last_writer=max(reader.writers, default=""),
+        expired_before=reader.expired_before,
         told_before=handover.settled / 1e9 - _TELLING if handover and reader.expired_before else 0.0,
         removed=removed_jobs(store, run),
         sealed=seal is not None,
