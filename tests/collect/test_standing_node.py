@@ -295,6 +295,21 @@ def test_a_restart_does_not_list_a_job_again_that_has_expired(tmp_path):
         assert [row["submission_id"] for row in node.find().view.jobs()] == ["going"]
 
 
+def test_a_job_whose_end_has_expired_is_never_shown_as_running(tmp_path):
+    with StandingNode(tmp_path, UpkeepPolicy(expire_after=2000)) as node:
+        node.write(
+            "events/event_JOBS.log",
+            job_event("a", at=node.clock.now) + job_event("a", "FAILED", at=node.clock.now),
+        )
+        node.write("job-driver-a.log", "output\n")
+        with (node.session.logs / "job-driver-a.log").open("a"):
+            live_for(node, 3, 400)
+        for _ in range(8):
+            live_for(node, 1, 400)
+            view = node.find().view
+            assert {row["status"] for row in (*view.jobs(), *view.state().rows("jobs").rows)} <= {"FAILED"}
+
+
 def test_a_stop_is_no_gap_once_recording_has_resumed(session, record, find):
     for _ in range(2):
         stepped = record(session.start_node()).catch_up()

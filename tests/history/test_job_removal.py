@@ -287,6 +287,18 @@ def test_a_file_that_is_stored_again_from_its_start_lacks_what_was_erased(tmp_pa
         assert verify(Archive(node.store.inner)).damage == []
 
 
+def test_a_removal_does_not_put_off_expiry(tmp_path):
+    with StandingNode(tmp_path, UpkeepPolicy(expire_after=2000)) as node:
+        node.wait(1)
+        run_job(node.session, node.stepped.recorder, "leaky", SECRET, node.clock.now)
+        for _ in range(4):
+            node.wait(400)
+        remove(node.store, wait=lambda _: node.wait(10))
+        for _ in range(3):
+            node.wait(400)
+        assert "expired" in {gap.reason for gap in node.find().gaps()}
+
+
 def test_a_merge_that_lands_after_the_first_pass_is_erased_too(ended, store, tmp_path):
     before = shutil.copytree(store.location, tmp_path / "before")
     ended.stop()

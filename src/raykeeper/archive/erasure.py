@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from raykeeper.archive.catalog import delete_all
-from raykeeper.archive.keys import RunKey, new_id, parse_segment_key
+from raykeeper.archive.keys import RunKey, first_stored_at, new_revision, parse_segment_key
 from raykeeper.archive.ranges import RangeSet
 from raykeeper.archive.records import Erasure, Piece
 from raykeeper.archive.segment import Segment, SegmentBuilder, read_segment
@@ -108,11 +108,18 @@ class ErasureSet:
         ) if piece.stream in self._blanks else data
 
 
-def revise(store: Store, run: RunKey, segment: Segment, erasures: ErasureSet) -> None:
-    """Store a revision. Readers take that from now on, and `superseded` has the original."""
-    if key := parse_segment_key(run, segment.key):
-        name = str(key._replace(revision=new_id(key.revision)))
-        repeat_while_slow(lambda: store.put(name, erasures.revised(store, segment)))
+def revise(store: Store, run: RunKey, segments: Sequence[Segment], erasures: ErasureSet) -> None:
+    """Store a revision of each. Readers take those from now on, and `superseded` has the originals."""
+    folders = {segment.key.rpartition("/")[0] for segment in segments}
+    stored = {entry.key: entry.modified for folder in folders for entry in store.entries(folder)}
+    for segment in (one for one in segments if one.key in stored):  # A merge has taken the others.
+        if key := parse_segment_key(run, segment.key):
+            revision = new_revision(key.revision, first_stored_at(segment.key, stored[segment.key]))
+            _put(store, str(key._replace(revision=revision)), segment, erasures)
+
+
+def _put(store: Store, key: str, segment: Segment, erasures: ErasureSet) -> None:
+    repeat_while_slow(lambda: store.put(key, erasures.revised(store, segment)))
 
 
 def superseded(store: Store, run: RunKey, site: str) -> dict[StoredSegment, list[str]]:

@@ -10,6 +10,7 @@ from raykeeper.archive.catalog import delete_all
 from raykeeper.archive.keys import (
     RunKey,
     expiry_key,
+    first_stored_at,
     is_successor,
     just_after,
     parse_expiry_key,
@@ -32,10 +33,10 @@ class SiteExpiry:
 def plan_expiry(store: Store, run: RunKey, before: float, site: str | None = None) -> list[SiteExpiry]:
     """Of one site, or of all. `before` is by the store's clock."""
     by_site: dict[str, list[StoreEntry]] = defaultdict(list)
-    for entry in store.entries(f"{run.segments}/{site}" if site else run.segments):
+    for entry in _dated(store.entries(f"{run.segments}/{site}" if site else run.segments)):
         by_site[entry.key.removeprefix(f"{run.segments}/").partition("/")[0]].append(entry)
     summaries: dict[str, list[StoreEntry]] = defaultdict(list)
-    for entry in store.entries(run.catalog):
+    for entry in _dated(store.entries(run.catalog)):
         if entry.key.endswith(".zst"):
             summaries[entry.key.rpartition("/")[2].partition(".")[0]].append(entry)
     is_gathered = "summaries" in summaries
@@ -43,6 +44,10 @@ def plan_expiry(store: Store, run: RunKey, before: float, site: str | None = Non
         _of_site(run, name, stored, summaries[name], before, is_gathered) for name, stored in by_site.items()
     )
     return [plan for plan in plans if plan.objects]
+
+
+def _dated(entries: Iterable[StoreEntry]) -> list[StoreEntry]:
+    return [one._replace(modified=first_stored_at(one.key, one.modified)) for one in entries]
 
 
 def _of_site(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import time
@@ -21,6 +22,7 @@ _COMPACTOR, _SUCCESSOR = "_c", "_s"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 _EXPIRY = re.compile(r"(\w+)/expired-before\.(\w+)")
+_REVISION = re.compile(r"\.[0-9a-f]{21}_(\d{1,12})\.zst\Z")
 _SEGMENT = re.compile(r"(\w+)/(\w+)/(\d{10})-(\d{10})(?:\.(\w+))?\.zst")
 
 
@@ -102,9 +104,20 @@ def gathered_summaries_key(run: RunKey) -> str:
     return f"{run.catalog}/summaries.{new_id()}.zst"
 
 
-def revised_summary_key(key: str) -> str:
+def new_revision(after: str, stored_at: float) -> str:
+    """It says when the original was stored, which is when it is to expire."""
+    return f"{new_id(after)}_{max(0, math.ceil(stored_at))}"
+
+
+def first_stored_at(key: str, modified: float) -> float:
+    """Of an object that may be a revision."""
+    revision = _REVISION.search(key)
+    return float(revision[1]) if revision else modified
+
+
+def revised_summary_key(key: str, stored_at: float) -> str:
     """For an object that replaces this one. No writer would give its own summary that name."""
-    return f"{key.rsplit('.', 2)[0]}.{new_id()}.zst"
+    return f"{key.rsplit('.', 2)[0]}.{new_revision('', stored_at)}.zst"
 
 
 def writer_of_summary(key: str) -> str | None:

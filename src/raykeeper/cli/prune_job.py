@@ -47,7 +47,7 @@ def prune_job(
         print_table(("ACTION", "WHAT", "WHERE"), rows)
     say(one_line(_outcome(plan, done=yes)))
     if secrets and not plan.has_secret:
-        say("No line of --secret-from was found in this run. Unless it was removed before, check the file.")
+        say("No log or record of this run has a line of --secret-from. Unless it was removed, check it.")
     if yes and plan.objects and not secrets:
         say("To blank a secret also where nothing names the job, run this again with --secret-from FILE.")
     if plan.living:

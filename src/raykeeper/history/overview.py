@@ -254,6 +254,9 @@ def _facts_of(place: DirectorySummary, node: Mapping[str, str]) -> dict[str, str
 def summarised_jobs(places: Sequence[DirectorySummary], now: float) -> list[SettledJob]:
     heard = sorted((one for place in places for one in place.heard), key=lambda one: one.at)
     accounts = [well_typed(row) for one in heard for row in one.summary.tables.get("jobs", ())]
+    if any(place.has_expired for place in places):  # Only its log may be left of a submission.
+        told = {None, *(row.get("submission_id") for row in accounts if row.get("status"))}
+        accounts = [row for row in accounts if row.get("submission_id") in told]
     if not accounts:
         return []
     if any(row.get("entrypoint") is not None for row in accounts):

@@ -116,8 +116,7 @@ def _erase(view: RunView, job: RemovedJob, secrets: Sequence[bytes]) -> int:
         erasures = ErasureSet(traces.erasures)
         if traces.erased_files:
             note_removal(view.store, view.key, replace(job, files=traces.erased_files))
-        for segment in segments:
-            revise(view.store, view.key, segment, erasures)
+        revise(view.store, view.key, segments, erasures)
         for site in directory.place.sites:
             delete_superseded(view.store, view.key, site)
         count += len(segments)
@@ -150,7 +149,7 @@ def _revise_summaries(view: RunView, job: RemovedJob) -> int:
     keys = _summaries_that_list(catalog, job)
     for key in (key for key in keys if writer_of_summary(key) not in live):
         kept = [replace(without_jobs(summary, [job]), heard=at) for summary, at in catalog.objects[key]]
-        store.put(revised_summary_key(key), pack(kept))
+        store.put(revised_summary_key(key, max(one.heard for one in kept)), pack(kept))
         store.delete([key])
     return len(keys)
 

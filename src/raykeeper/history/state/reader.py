@@ -223,7 +223,13 @@ def _telling_of(kind: str, logs: Sequence[LogFile]) -> Iterable[LogFile]:
     if kind == "workers":  # All of a worker's logs have the same labels.
         return {(log.place, log.labels["worker"]): log for log in logs if "worker" in log.labels}.values()
     if kind == "jobs":
-        return [log for log in logs if log.kind == "core-driver" or "submission" in log.labels]
+        # A finished log is described for a stint longer than the event of its job's end is kept.
+        return [
+            log
+            for log in logs
+            if (log.kind == "core-driver" or "submission" in log.labels)
+            and log.modified >= log.reader.expired_before
+        ]
     return [log for log in logs if "actor" in log.labels] if kind == "actors" else []
 
 
