@@ -100,6 +100,7 @@ def test_the_plan_deletes_nothing_and_yes_deletes_the_job(ended, store, cli):
     plan = json.loads(cli("prune", "--job", "05000000", "--json").stdout)
     assert (plan["submission"], plan["files"], plan["records"]) == ("leaky", 3, 3)
     assert plan["entries"] == {"events/event_JOBS.log": 2, "gcs_server.out": 1, "raylet.out": 1}
+    assert "whole id" in cli("prune", "--job", "leak", "--yes", status=2).stderr
     assert SECRET in cli("logs", "leaky").stdout.decode()
 
     assert "Removed job leaky" in cli("prune", "--job", "leaky", "--yes").stderr

@@ -23,6 +23,7 @@ from raykeeper.archive.keys import (
 )
 from raykeeper.archive.records import (
     FILE_CHANNEL,
+    IMPORTED,
     MAX_FRAME,
     STOPPED,
     Erasure,
@@ -313,14 +314,18 @@ class ArchiveReader:
         return generation.whole or (gap.end is not None and generation.size >= gap.end)
 
     def _has_resumed_after(self, writer: str) -> bool:
-        """Whether another began after that one was stopped. A compactor stands for all that were."""
+        """Whether a collector began after that one was stopped. A compactor stands for all that were.
+
+        An import does not count, since it may be of an older copy.
+        """
         stops = {
             life.writer: life.seal.time
             for life in self.lives.values()
             if life.seal and life.seal.reason == STOPPED
         }
         stop = stops.get(writer) or max(stops.values(), default=math.inf)
-        return any(life.started > stop for life in self.lives.values())
+        later = (life for life in self.lives.values() if life.started > stop)
+        return any(life.seal is None or life.seal.reason != IMPORTED for life in later)
 
     def _was_seen_earlier(self, stream: str) -> bool:
         """Whether a stream is of a file that was already stored from another copy of its directory."""

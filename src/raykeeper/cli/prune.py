@@ -56,7 +56,7 @@ _REASONS = {
 @click.option(
     "--cluster", metavar="NAME", help="Only this cluster's runs. --max-size then counts only those."
 )
-@click.option("--job", metavar="REF", help="Remove only this job, as when it has printed a secret.")
+@click.option("--job", metavar="ID", help="Remove only this job, as when it has printed a secret.")
 @click.option(
     "--secret-from",
     "secret_file",
@@ -90,7 +90,7 @@ def command(
       raykeeper prune --older-than 30d --keep-failed-for 90d
       raykeeper prune --max-size 500GB --keep-last 3 --yes
       raykeeper prune --expire-live 30d --yes
-      raykeeper prune --job raysubmit_7JqXw --yes
+      raykeeper prune --job raysubmit_7JqXwK2pLmN4vB8c --yes
     """
     from raykeeper.archive.keys import check_cluster_name
     from raykeeper.cli.prune_job import prune_job

@@ -31,6 +31,8 @@ def prune_job(
     try:
         selection = archive.find(ref, within)
         run, job = selection.view.key, job_to_remove(selection, time.time())
+        if ref.strip() not in (job.submission, *job.ids):  # `train` would otherwise remove `train-2`.
+            raise UsageError(f"No job has the id {ref!r}. To remove {one_line(job.name)}, give its whole id.")
     except RemovedJobError as earlier:
         run, job = earlier.run, earlier.job
     plan = plan_removal(archive.store, run, job, secrets)
