@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from raykeeper.host.escapes import uncoloured
 from raykeeper.raycompat.state.schemas import Row, complete, is_number
 
 # In the order that a task passes through them, with the numbers that export files use.
@@ -125,6 +126,8 @@ def row_from_task(task: TaskRecord, details: Iterable[Raw]) -> Row:
     ip, raised = row.pop("ip", None), row.pop("raised", None)
     if task.state == "FAILED":
         row.setdefault("error_message", raised)
+    if isinstance(message := row.get("error_message"), str):
+        row["error_message"] = uncoloured(message)  # Export files have colours, and Ray's API drops them.
     if spans and not row.get("profiling_data"):
         row["profiling_data"] = _profile(task, ip, spans)
         if task.state in ENDS and not task.type:
