@@ -71,6 +71,14 @@ def test_export_files_are_kept_in_clear_only_if_they_are_surely_the_users(
     assert find().gaps() == []
 
 
+def test_a_tasks_error_has_no_colours_as_in_rays_api(session, record, find):
+    error = "\x1b[36mray::work()\x1b[39m failed"
+    session.start_node().append(TASK_FILE, task_line(1, "PENDING", "FAILED", error=error))
+    record().stop()
+
+    assert [row["error_message"] for row in find().view.state().rows("tasks").rows] == ["ray::work() failed"]
+
+
 def test_an_export_file_is_recorded_once_through_half_lines_restarts_and_imports(
     store, session, record, find
 ):
@@ -148,7 +156,7 @@ def test_only_changes_are_stored_and_of_a_document_the_latest_counts(cluster, fi
 def test_a_quiet_cluster_is_left_alone(cluster):
     cluster.tables["jobs"] = []
     cluster.survey().asked.clear()
-    assert cluster.survey(14, stirred=False).asked == [("workers",)]  # The first time.
+    assert cluster.survey(14, stirred=False).asked == []
     assert ("jobs",) in cluster.survey(stirred=False).asked
 
 
@@ -286,7 +294,8 @@ def test_what_goes_on_is_recorded_again_after_a_handover(session, record, find):
     assert [one["row"]["actor_id"] for one in stored_records(find(), "state", "actors")] == ["a", "b", "a"]
 
 
-def test_a_restart_does_not_record_again_what_has_expired(tmp_path):
+@pytest.mark.parametrize("is_asked_first", [False, True])
+def test_a_restart_does_not_record_again_what_has_expired(tmp_path, is_asked_first):
     with StandingNode(tmp_path, UpkeepPolicy(expire_after=2000)) as node:
         began = node.clock.now
         for _ in range(10):
@@ -298,5 +307,11 @@ def test_a_restart_does_not_record_again_what_has_expired(tmp_path):
             {"worker_id": name, "is_alive": False, "end_time_ms": int(1000 * ended)}
             for name, ended in (("old", began), ("new", node.clock.now))
         ]
+        cluster.has_tasks("FAILED", "FAILED")
+        for task, ended in zip(cluster.tables["tasks"], (began, node.clock.now), strict=True):
+            task |= {"end_time_ms": 1000 * ended, "events": [{"state": "FAILED", "created_ms": 1000 * ended}]}
+        if not is_asked_first:
+            node.wait(5)
         cluster.survey(5)
         assert [one["row"]["worker_id"] for one in stored_records(node.find(), "state", "workers")] == ["new"]
+        assert {one["task_id"] for one in stored_records(node.find(), "state", "tasks")} == {task_id(1)}

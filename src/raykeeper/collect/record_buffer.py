@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from raykeeper import json_codec
@@ -82,6 +84,7 @@ class RecordBuffer:
         self._gaps: list[GapRecord] = []
         self._declared: set[GapRecord] = set()
         self._streams: dict[tuple[str, str], MemoryStream] = {}
+        self._expired_before = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._lines or self._latest or self._gaps)
@@ -135,6 +138,21 @@ class RecordBuffer:
         if not self.urgent:
             self.urgent = True
             self._wake()
+
+    def has_expired(self, row: Mapping[str, Any]) -> bool:
+        """Whether a row of Ray's state, or a task's record, ended in the part of the run that has expired."""
+        times = row.get("detail", {}).get("times", {})
+        ended = row.get("end_time_ms") or row.get("end_time") or times.get("FAILED") or times.get("FINISHED")
+        return isinstance(ended, int | float) and 0 < ended < self._expired_before * 1000
+
+    def expire(self, before: float) -> None:
+        """Ray still lists what ended before then, and may have been asked already."""
+        self._expired_before = before
+        with self._lock:
+            for key in [key for key in self._lines if before and key[0] == STATE_CHANNEL]:
+                records = ((line, msgspec.json.decode(line)) for line in self._lines.pop(key))
+                if kept := [line for line, one in records if not self.has_expired(one.get("row", one))]:
+                    self._lines[key] = kept
 
     def hand_over(self, writer: str) -> None:
         """Begin new streams, so that no record is cut in two when the old ones expire."""

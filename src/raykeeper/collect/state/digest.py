@@ -48,7 +48,6 @@ class StateDigest:
 
     def __init__(self) -> None:
         self.changed = False  # The jobs or their nodes have, since the last summary.
-        self.expired_before = 0.0  # As of the resume. Ray still lists what ended earlier.
         self.told_before = 0.0  # Jobs that ended earlier are left out, so that they can expire.
         self._removed: Sequence[RemovedJob] = ()
         self._lock = threading.Lock()

@@ -37,7 +37,6 @@ _TOO_FAST = (
     "From Ray 2.42 on, all are recorded under `raykeeper run`, and for jobs submitted to nodes that "
     "`raykeeper start` runs."
 )
-_RESUMING = 5.0
 _FIRST_EXPORT = 3.0  # Seconds in which a driver that writes export files has begun to.
 
 Question = Callable[[DashboardClient], None]
@@ -93,9 +92,7 @@ class PollSchedule:
         if self._is_due("FAILED", hinted=stirred if self._exports_suffice else busy, last=last):
             yield self._failed_tasks
         for kind in _TABLES:
-            # Ray remembers every dead worker, and the collector has yet to learn which have expired.
-            is_early = kind == "workers" and not last and self._clock() - self._began < _RESUMING
-            if not is_early and self._is_due(kind, hinted=stirred, last=last):
+            if self._is_due(kind, hinted=stirred, last=last):
                 yield partial(self._table, kind)
         for name, pace in _DOCUMENTS.items():
             asked = self._asked_at.get(name, -math.inf)
@@ -138,9 +135,7 @@ class PollSchedule:
         for text, row in listing:
             # Ray gives a map's keys in another order each time.
             seen.add(mark := hash(json.dumps(row, sort_keys=True) if kind in _WITH_MAPS else text))
-            ended = row.get("end_time_ms") or row.get("end_time") or math.inf
-            has_expired = isinstance(ended, int | float) and ended / 1000 < self._files.digest.expired_before
-            yield row, None if mark in before or has_expired else mark
+            yield row, None if mark in before or self._notes.has_expired(row) else mark
         before &= seen
         now = self._clock()
         pace = listing.scanned * (_PACE_A_TASK if kind == "tasks" else _PACE_A_ROW)
