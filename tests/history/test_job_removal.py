@@ -20,6 +20,7 @@ from raykeeper.collect.settings import UpkeepPolicy
 from raykeeper.history.archive import Archive, RemovedJobError
 from raykeeper.importer.log_directory import import_log_dir
 from raykeeper.raycompat.logs.mentions import JobMentions
+from raykeeper.raycompat.state.tasks import task_from_row
 from raykeeper.records.removed_jobs import RemovedJob
 from raykeeper.records.state import STATE_CHANNEL, StateRecord
 from raykeeper.upkeep.job_removal import plan_removal, remove_job
@@ -169,6 +170,41 @@ def test_a_secret_that_is_given_is_blanked_wherever_it_is(ended, session, store,
     assert (
         "8 characters" in cli("prune", "--job", "leaky", "--secret-from", "-", input=b"a\n", status=2).stderr
     )
+
+
+def test_rows_that_had_the_secret_are_recorded_again_without_it(ended, session, store, record, find):
+    actor = {"actor_id": f"{'ef' * 12}06000000", "name": SECRET, "required_resources": {SECRET: 1}}
+    task = {"task_id": f"{'ef' * 20}06000000", "state": "FAILED", "name": "f", "error_message": SECRET}
+
+    def ask_ray(stepped, state):
+        poll(stepped.recorder, {"actors": {**actor, "state": state}}, stepped.clock.now)
+        stepped.recorder.notes.append(STATE_CHANNEL, "tasks", task_from_row(task))
+        stepped.stop()
+
+    ask_ray(ended, "ALIVE")
+    job = job_to_remove(Archive(store).find("leaky"), time.time())
+    remove_job(store, RUN, job, [SECRET.encode()], wait=lambda seconds: None)
+    ask_ray(record(host=socket.gethostname()), "DEAD")
+
+    check(store.inner)
+    state = find().view.state()
+    assert ("[removed]", "DEAD") in [(row["name"], row["state"]) for row in state.rows("actors").rows]
+    assert [(row["name"], row["error_message"]) for row in state.rows("tasks").rows] == [("f", "[removed]")]
+
+
+def test_a_damaged_list_of_removals_is_named_and_kept(ended, session, store, record, cli, find):
+    ended.stop()
+    remove(store)
+    store.put(RUN.removed_jobs, b'[{"time": 1')
+
+    assert b"removed-jobs, is damaged" in cli("verify", status=3).stdout
+    assert "removed-jobs, is damaged" in cli("prune", "--job", "other", "--yes", status=1).stderr
+    assert cli("logs", "other").stdout == b"harmless\n"
+    session.append("raylet.err", "later\n")
+    record(host=socket.gethostname()).stop()
+    assert find().files("raylet.err")[0].read().endswith(b"later\n")
+    assert b"removed-jobs, is damaged" in cli("ls", "gaps").stdout
+    assert store.get(RUN.removed_jobs) == b'[{"time": 1'
 
 
 def test_a_clients_server_is_its_driver(ended, session, store, find):

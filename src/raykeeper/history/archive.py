@@ -11,7 +11,7 @@ from raykeeper.archive.catalog import has_tombstone, list_runs, list_traces
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.stores.location import holds_archive, open_store
 from raykeeper.archive.stores.protocol import Store
-from raykeeper.errors import PrunedError, RaykeeperError, RefError
+from raykeeper.errors import DamageError, PrunedError, RaykeeperError, RefError
 from raykeeper.history.model import Run
 from raykeeper.history.refs import LAST, only, resolve, runs_named
 from raykeeper.history.runview import Listing, RunView, each_view, newest_first, newest_view, run_batches
@@ -94,9 +94,10 @@ class Archive:
 
     def _explain_if_removed(self, id: str, listing: Listing, found: Selection | None = None) -> None:
         for key in (key for key in listing if any(one.key == key.removed_jobs for one in listing[key])):
-            for job in removed_jobs(self.store, key):
-                if id in (job.submission, *job.ids) and not (found and found.files()):
-                    raise RemovedJobError(key, job) from None
+            with contextlib.suppress(DamageError):  # What is there can still be read.
+                for job in removed_jobs(self.store, key):
+                    if id in (job.submission, *job.ids) and not (found and found.files()):
+                        raise RemovedJobError(key, job) from None
 
     def _explain_if_pruned(self, ref: str) -> None:
         runs = list_traces(self.store)[0] if "session_" in ref else {}

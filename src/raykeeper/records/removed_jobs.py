@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -12,11 +12,13 @@ from msgspec.structs import replace
 from raykeeper.archive.keys import RunKey
 from raykeeper.archive.records import SiteSummary
 from raykeeper.archive.stores.protocol import Store
-from raykeeper.errors import MissingObjectError
+from raykeeper.errors import DamageError, MissingObjectError
 from raykeeper.json_codec import encode_lossy
 
 WORKER_PREFIX = 12
 _WITHHELD = "[removed]"
+_DETAIL = "detail"  # Of a task's record, which has more columns in it.
+_IDS = ("task_id", "actor_id", "placement_group_id", "worker_id", "submission_id", "job_id", "node_id")
 _LAG = 5.0  # Of the event that tells of a job's end.
 
 
@@ -42,11 +44,18 @@ class RemovedJob(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     workers: frozenset[str] = frozenset()  # The starts of their ids.
     logs: frozenset[str] = frozenset()  # The `digest_of` each that has no id in its name or first lines.
     files: frozenset[ErasedFile] = frozenset()  # But for its workers' logs, which go whole.
-    quoting: frozenset[str] = frozenset()  # Other jobs, whose entrypoint or message has its secret.
+    quoting: dict[str, frozenset[str]] = {}  # The columns that had its secret, by the id of each other row.
 
     @property
     def name(self) -> str:
         return self.submission or self.ids[0]
+
+    def quoted_by(self, rows: Iterable[tuple[str, Iterable[str]]]) -> RemovedJob:
+        """With more of `quoting`."""
+        quoting = dict(self.quoting)
+        for id, columns in rows:
+            quoting[id] = quoting.get(id, frozenset()).union(columns)
+        return replace(self, quoting=quoting)
 
     def owns(self, row: Mapping[str, Any]) -> bool:
         """Whether a row of Ray's state is of this job."""
@@ -64,10 +73,29 @@ def row_without(row: dict[str, Any], jobs: Sequence[RemovedJob]) -> dict[str, An
     """What may be recorded of a row of Ray's state."""
     if any(job.owns(row) for job in jobs):
         return None
-    name = row.get("submission_id") or row.get("job_id")
-    if "entrypoint" in row and any(name in job.quoting for job in jobs):
-        return row | {key: _WITHHELD for key in ("entrypoint", "message") if row.get(key)}
-    return row
+    columns = {column for job in jobs if job.quoting for column in job.quoting.get(_id_of(row), ())}
+    return _withheld(row, columns) if columns else row
+
+
+def _withheld(row: dict[str, Any], columns: Collection[str]) -> dict[str, Any]:
+    """Readers expect each column to keep its type, so one that is no text is left out."""
+    kept = {key: value for key, value in row.items() if key not in columns}
+    kept |= {key: row[key] and _WITHHELD for key in columns if isinstance(row.get(key), str)}
+    return kept | {_DETAIL: _withheld(row[_DETAIL], columns)} if _DETAIL in row else kept
+
+
+def quotations(rows: Iterable[Mapping[str, Any]], secrets: Sequence[bytes]) -> Iterator[tuple[str, set[str]]]:
+    """The id of each row that has a secret, and the columns that have it."""
+    for row in rows if secrets else ():
+        cells = {**row, **row.get(_DETAIL, {})}
+        texts = ((key, encode_lossy(value)) for key, value in cells.items() if key not in (_DETAIL, *_IDS))
+        if columns := {key for key, text in texts if any(one in text for one in secrets)}:
+            # A job's message comes later, and quotes its entrypoint.
+            yield _id_of(row), columns | {"message"} if "entrypoint" in columns else columns
+
+
+def _id_of(row: Mapping[str, Any]) -> str:
+    return next((str(row[key]) for key in _IDS if row.get(key)), "")
 
 
 def record_without(line: bytes, jobs: Sequence[RemovedJob]) -> bytes:
@@ -78,7 +106,9 @@ def record_without(line: bytes, jobs: Sequence[RemovedJob]) -> bytes:
         kept = row_without(row, jobs)
     except (msgspec.DecodeError, ValueError, AttributeError, TypeError):
         return line
-    return line if kept is row else b"" if kept is None else encode_lossy({**record, "row": kept}) + b"\n"
+    if kept is None or kept is row:
+        return b"" if kept is None else line
+    return encode_lossy(kept if row is record else {**record, "row": kept}) + b"\n"
 
 
 def digest_of(log: str) -> str:
@@ -87,11 +117,15 @@ def digest_of(log: str) -> str:
 
 
 def removed_jobs(store: Store, run: RunKey) -> tuple[RemovedJob, ...]:
-    """None if the list is damaged, which must not stop a collector. The next removal replaces it."""
     try:
         return msgspec.json.decode(store.get(run.removed_jobs), type=tuple[RemovedJob, ...])
-    except (MissingObjectError, msgspec.DecodeError, UnicodeDecodeError):
+    except MissingObjectError:
         return ()
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise DamageError(
+            f"The list of removed jobs, {run.removed_jobs}, is damaged, so they may be recorded again. "
+            "Restore it from a backup, or delete it and repeat `raykeeper prune --job` for any that return."
+        ) from None
 
 
 def note_removal(store: Store, run: RunKey, job: RemovedJob) -> None:
@@ -99,7 +133,7 @@ def note_removal(store: Store, run: RunKey, job: RemovedJob) -> None:
     known = {(one.time, one.name): one for one in removed_jobs(store, run)}
     earlier = known.get(key := (job.time, job.name))
     if earlier:
-        job = replace(job, files=job.files | earlier.files, quoting=job.quoting | earlier.quoting)
+        job = replace(job, files=job.files | earlier.files).quoted_by(earlier.quoting.items())
     if job != earlier:
         store.put(run.removed_jobs, msgspec.json.encode([*{**known, key: job}.values()]))
 

@@ -18,9 +18,8 @@ from raykeeper.archive.stores.protocol import Store
 from raykeeper.errors import DamageError, MissingObjectError, RaykeeperError
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.runview import RunView
-from raykeeper.json_codec import encode_lossy
 from raykeeper.raycompat.state.schemas import has_ended
-from raykeeper.records.removed_jobs import RemovedJob, note_removal, without_jobs
+from raykeeper.records.removed_jobs import RemovedJob, note_removal, quotations, without_jobs
 from raykeeper.upkeep.job_signs import signs_of
 from raykeeper.upkeep.job_traces import JobTraces, find_traces
 from raykeeper.upkeep.secret_copies import GOING
@@ -114,8 +113,9 @@ def _erase(view: RunView, job: RemovedJob, secrets: Sequence[bytes]) -> int:
     count = 0
     for directory, traces, segments in _survey(view, job, secrets):
         erasures = ErasureSet(traces.erasures)
-        if traces.erased_files:
-            note_removal(view.store, view.key, replace(job, files=traces.erased_files))
+        if traces.erased_files or traces.quoting:
+            learned = replace(job, files=traces.erased_files).quoted_by(traces.quoting)
+            note_removal(view.store, view.key, learned)
         revise(view.store, view.key, segments, erasures)
         for site in directory.place.sites:
             delete_superseded(view.store, view.key, site)
@@ -134,10 +134,7 @@ def _summaries_that_list(catalog: RunCatalog, job: RemovedJob) -> list[str]:
 def _with_those_that_quote(secrets: Sequence[bytes], catalog: RunCatalog, job: RemovedJob) -> RemovedJob:
     summaries = (one.summary for heard in catalog.objects.values() for one in heard)
     rows = (row for summary in summaries for row in summary.tables.get("jobs", ()) if not job.owns(row))
-    quoting = [row for row in rows if any(one in encode_lossy(row) for one in secrets)]
-    return replace(
-        job, quoting=job.quoting.union(row.get("submission_id") or row["job_id"] for row in quoting)
-    )
+    return job.quoted_by(quotations(rows, secrets))
 
 
 def _revise_summaries(view: RunView, job: RemovedJob) -> int:

@@ -27,14 +27,16 @@ from raykeeper.raycompat.logs.mentions import (
     is_about_an_environment,
 )
 from raykeeper.raycompat.logs.routine import is_routine
+from raykeeper.raycompat.state.schemas import LISTED, Row
 from raykeeper.records import launches
-from raykeeper.records.removed_jobs import ErasedFile, digest_of, record_without
+from raykeeper.records.removed_jobs import ErasedFile, digest_of, quotations, record_without
 from raykeeper.records.state import DOCUMENTS, STATE_CHANNEL, StateRecord
 from raykeeper.upkeep.job_signs import JobSigns, is_own
 from raykeeper.upkeep.secret_copies import find_secrets
 
 _CLOCK_ERROR, _SLACK, _POLLING = 3600.0, 2.0, 10.0
 _SAMPLE = 256 << 10
+_ANY_RECORD = msgspec.json.Decoder(Row)
 _STAMP = 200  # Bytes of an entry in which its time is.
 
 Splitter = Callable[[bytes], Iterable[tuple[int, int]]]
@@ -51,6 +53,7 @@ class JobTraces:
     records: int
     secrets: Counter[str]  # The copies of those that were given, by log or kind of record.
     erased_files: frozenset[ErasedFile]
+    quoting: list[tuple[str, set[str]]]  # Other rows that have a secret, and in which columns.
 
 
 def find_traces(directory: LogDirectory, signs: JobSigns) -> JobTraces:
@@ -86,7 +89,20 @@ def find_traces(directory: LogDirectory, signs: JobSigns) -> JobTraces:
     erasures += copies
     workers = {log for log in own if "worker" in log.labels}
     files = _erased_files(set(directory.logs) - workers, erasures)
-    return JobTraces(known + erasures, len(left), size, entries, len(records), secrets, files)
+    quoting = list(quotations(_rows_that_quote(reader, signs), signs.secrets))
+    return JobTraces(known + erasures, len(left), size, entries, len(records), secrets, files, quoting)
+
+
+def _rows_that_quote(reader: ArchiveReader, signs: JobSigns) -> Iterator[Row]:
+    def quotes(line: bytes) -> bool:
+        return any(secret in line for secret in signs.secrets)
+
+    for kind in LISTED:
+        for part in reader.of_records.get((STATE_CHANNEL, kind), ()):
+            for start, end in _matching(reader, part, 0, _lines_of, quotes):
+                records = decode_lines(_ANY_RECORD, b"".join(reader.read(part, start, end)))
+                rows = (record.get("row", record) for record in records)
+                yield from (row for row in rows if not signs.job.owns(row))
 
 
 def _erased_files(logs: Iterable[LogFile], erasures: Iterable[Erasure]) -> frozenset[ErasedFile]:

@@ -19,6 +19,7 @@ from raykeeper.history.archive import Archive
 from raykeeper.history.logdir import LogDirectory
 from raykeeper.history.overview import DirectorySummary
 from raykeeper.history.runview import each_view
+from raykeeper.records.removed_jobs import removed_jobs
 
 _SUMMARY_ADVICE = "No logs are lost: `raykeeper compact RUN` makes it again."
 
@@ -74,14 +75,18 @@ def verify(
     """Check every run, a cluster's, or the one that holds a REF. Damage is returned, not raised."""
     fan_out = fan_out or LocalFanOut(archive.store)
     result = Verified(contents)
-    of_summaries: list[Damage] = []
+    of_catalogs: list[Damage] = []
 
     def tasks(limit: int) -> Iterator[_Task]:
         for view in each_view(archive.store, archive.listing(ref)):
             view.refresh()  # Also finds the directories that have no summary.
             result.runs += 1
             problems = view.catalog.damage.values()
-            of_summaries.extend(Damage(*view.key, f"{problem} {_SUMMARY_ADVICE}") for problem in problems)
+            of_catalogs.extend(Damage(*view.key, f"{problem} {_SUMMARY_ADVICE}") for problem in problems)
+            try:
+                removed_jobs(view.store, view.key)
+            except DamageError as error:
+                of_catalogs.append(Damage(*view.key, str(error)))
             yield from (_Task(view.key, place, limit) for place in view.places)
 
     limit = fan_out.batch_size if contents else -1
@@ -95,7 +100,7 @@ def verify(
         result.gaps += found.gaps
         result.damage += found.damage
         progress(result)
-    result.damage += of_summaries
+    result.damage += of_catalogs
     return result
 
 

@@ -11,6 +11,7 @@ from raykeeper.archive.segment_merge import FAN_IN
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.archive.writer import ArchiveWriter
 from raykeeper.collect.store_calls import JitteredTimer, StoreCall, StoreCalls
+from raykeeper.errors import DamageError
 from raykeeper.host.memory_pressure import return_free_memory
 from raykeeper.records.removed_jobs import RemovedJob, removed_jobs
 
@@ -39,6 +40,7 @@ class RecorderHousekeeping:
         self.summary_is_stale = False
         self.pruned = False
         self.removed: Sequence[RemovedJob] = ()
+        self.damage = ""  # To the list of those.
         self._knows_jobs = False
         self._store = store
         self._writer = writer
@@ -88,7 +90,7 @@ class RecorderHousekeeping:
         pause = _REMOVAL_CHECK_ON_A_BUCKET if self._store.is_remote else _REMOVAL_CHECK
         if self._checking.idle and self._knows_jobs and self._removal_checks.is_due(now, pause):
             self._removal_checks.restart(now)
-            self._checking.start(self._check_removals)
+            self._checking.start(self.check_removals)
 
     @property
     def may_hand_over(self) -> bool:
@@ -114,6 +116,13 @@ class RecorderHousekeeping:
         self._publish(now)
         if self._merging.idle:
             self._merging.start(lambda: self._writer.merge(last=True))
+
+    def check_removals(self) -> None:
+        """A call to the store. A damaged list must not stop the recording."""
+        try:
+            self.removed, self.damage = removed_jobs(self._store, self._writer.run), ""
+        except DamageError as error:
+            self.damage = str(error)
 
     def close(self) -> None:
         for call in (self._publishing, self._merging, self._checking):
@@ -147,7 +156,4 @@ class RecorderHousekeeping:
 
     def _check(self) -> None:
         self.pruned |= is_pruned(self._store, self._writer.run)
-        self._check_removals()
-
-    def _check_removals(self) -> None:
-        self.removed = removed_jobs(self._store, self._writer.run)
+        self.check_removals()

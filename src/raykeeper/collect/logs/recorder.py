@@ -235,6 +235,7 @@ class DirectoryRecorder:
             def ask() -> None:
                 noted = noted_losses(self.planner.tree.root, but=writer.id)
                 resumed = read_resume_state(writer.link, writer.run, writer.site, nodes, noted)
+                self._house.check_removals()
                 writer.link.measure_room()
                 self._resumed = resumed
 
@@ -276,9 +277,8 @@ class DirectoryRecorder:
             self._house.pruned = self._sealed = self._tidied = True
             return
         self._was_sealed, self.gaps = resumed.sealed, len(resumed.gaps) + len(resumed.doubts)
-        self._house.removed = resumed.removed
-        digest = self.planner.export_recorder.digest
-        digest.expired_before, digest.told_before = resumed.expired_before, resumed.told_before
+        self.notes.expire(resumed.expired_before)
+        self.planner.export_recorder.digest.told_before = resumed.told_before
         self.planner.resume(resumed, now)
         self.node_list.learn(self.planner.streams())
         if resumed.handover:
@@ -324,6 +324,8 @@ class DirectoryRecorder:
         if self._is_successor:
             self.planner.introduce(self._writer.id, taken_over, now)
         self.planner.removed = self._house.removed
+        if self._house.damage:
+            self.notes.declare("unreadable", self._house.damage)
         self.notes.fill(builder, now, self._house.removed)
         is_due = not self._may_wait(builder, now) and self.planner.has_news(now, last=self.ending)
         self._left_some = is_due and self.planner.fill(builder, now, last=self.ending)

@@ -21,7 +21,6 @@ from raykeeper.collect.state.export_events import stored_export_offsets
 from raykeeper.host.boot import boot_id, booted_at
 from raykeeper.raycompat.logs.labels import describe_log
 from raykeeper.raycompat.logs.layout import logical_name, parse_log_name
-from raykeeper.records.removed_jobs import RemovedJob, removed_jobs
 
 _INODE_PART, _HOST_PART = 10, 6
 _MOST_RELATIVES = 16
@@ -40,7 +39,6 @@ class ResumeState:
     export_offsets: dict[str, int] = field(default_factory=dict)
     handover: Handover | None = None  # The latest, with the gaps since then added.
     last_writer: str = ""
-    removed: Sequence[RemovedJob] = ()
     expired_before: float = 0.0
     told_before: float = 0.0  # Jobs that ended earlier are in summaries that are to expire.
     sealed: bool = False
@@ -75,7 +73,6 @@ def read_resume_state(
         last_writer=max(reader.writers, default=""),
         expired_before=reader.expired_before,
         told_before=handover.settled / 1e9 - _TELLING if handover and reader.expired_before else 0.0,
-        removed=removed_jobs(store, run),
         sealed=seal is not None,
         ended=seal is not None and seal.reason != STOPPED,
     )
