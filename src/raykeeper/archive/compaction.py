@@ -34,7 +34,14 @@ from raykeeper.archive.keys import (
 from raykeeper.archive.reader import ArchiveReader
 from raykeeper.archive.records import FlushRange
 from raykeeper.archive.segment import Segment, pack, read_segment
-from raykeeper.archive.segment_merge import FULL_SEGMENT, MOST_SOURCES, StoredSegment, outermost, store_merged
+from raykeeper.archive.segment_merge import (
+    FULL_SEGMENT,
+    MOST_SOURCES,
+    StoredSegment,
+    leftovers,
+    outermost,
+    store_merged,
+)
 from raykeeper.archive.stores.protocol import Store, StoreEntry, fetch_each
 from raykeeper.errors import DamageError, MissingObjectError, PrunedError, StoreError
 
@@ -140,12 +147,11 @@ class _Site:
     def compact(self) -> CompactionResult:
         waiting = outermost(self._all)
         # A writer that died during a merge left the sources beside the result.
-        inner = set(self._all) - set(waiting)
-        for outer in list(waiting) if inner else ():
-            if (parts := [one for one in inner if outer.key.includes(one.key)]) and not self._sound(outer):
-                waiting.remove(outer)
-            elif parts:
+        for outer, parts in leftovers(self._all).items():
+            if self._sound(outer):
                 self._delete(parts)
+            else:
+                waiting.remove(outer)
         while batch := plan_batch(waiting):
             waiting = [one for one in waiting if one not in batch]
             sources = fetch_each(self._store, self._sound, batch)

@@ -13,7 +13,7 @@ from raykeeper.archive.keys import RunKey, first_stored_at, new_revision, parse_
 from raykeeper.archive.ranges import RangeSet
 from raykeeper.archive.records import Erasure, Piece
 from raykeeper.archive.segment import Segment, SegmentBuilder, read_segment
-from raykeeper.archive.segment_merge import StoredSegment, outermost, pieces_by_frame
+from raykeeper.archive.segment_merge import StoredSegment, leftovers, pieces_by_frame
 from raykeeper.archive.stores.protocol import Store, repeat_while_slow
 
 _TO_SPACES = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256))
@@ -122,24 +122,18 @@ def _put(store: Store, key: str, segment: Segment, erasures: ErasureSet) -> None
     repeat_while_slow(lambda: store.put(key, erasures.revised(store, segment)))
 
 
-def superseded(store: Store, run: RunKey, site: str) -> dict[StoredSegment, list[str]]:
-    """The keys of the segments that no reader opens, under the one that includes them."""
+def superseded(store: Store, run: RunKey, site: str) -> dict[StoredSegment, list[StoredSegment]]:
+    """The `leftovers` of a site."""
     stored = [
         StoredSegment(key, entry.size)
         for entry in store.entries(f"{run.segments}/{site}")
         if (key := parse_segment_key(run, entry.key))
     ]
-    outer = outermost(stored)
-    inner = set(stored).difference(outer)
-    return {
-        one: parts
-        for one in outer
-        if (parts := [str(part.key) for part in inner if one.key.includes(part.key)])
-    }
+    return leftovers(stored)
 
 
 def delete_superseded(store: Store, run: RunKey, site: str) -> None:
     """Each only once what replaces it has been read back."""
     for outer, parts in superseded(store, run, site).items():
         read_segment(store, str(outer.key), outer.size).check_frames(store)
-        delete_all(store, parts)
+        delete_all(store, [str(part.key) for part in parts])

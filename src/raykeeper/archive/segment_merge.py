@@ -51,6 +51,13 @@ def outermost(segments: Iterable[StoredSegment]) -> list[StoredSegment]:
     return kept
 
 
+def leftovers(segments: Sequence[StoredSegment]) -> dict[StoredSegment, list[StoredSegment]]:
+    """The segments that no reader opens, under the one that includes them."""
+    outer = outermost(segments)
+    inner = set(segments).difference(outer)
+    return {one: parts for one in outer if (parts := [part for part in inner if one.key.includes(part.key)])}
+
+
 def plan_merge(
     segments: Sequence[StoredSegment], *, fan_in: int = FAN_IN, full: int = FULL_SEGMENT
 ) -> list[StoredSegment]:

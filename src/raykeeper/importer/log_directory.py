@@ -35,8 +35,8 @@ from raykeeper.collect.logs.follower import FileFollower, stream_gap
 from raykeeper.collect.logs.inotify import InotifyWatcher
 from raykeeper.collect.logs.missed_files import is_start_in_doubt
 from raykeeper.collect.logs.node_list import NodeList
+from raykeeper.collect.logs.pending_gaps import REMOVED_UNWATCHED, ROTATED_AWAY
 from raykeeper.collect.logs.resume import copy_site, file_fingerprint, live_site, node_ids_in, resume_point
-from raykeeper.collect.logs.segment_planner import REMOVED_UNWATCHED, ROTATED_AWAY
 from raykeeper.collect.logs.tree import DescriptorBudget, LogTree, TrackedFile
 from raykeeper.collect.logs.unsent_gaps import noted_losses
 from raykeeper.collect.record_buffer import MemoryStream

@@ -335,8 +335,8 @@ class DirectoryRecorder:
         if not behind:
             self._complete_at = now
         self.node_list.learn(builder.streams)
-        self.gaps += len(builder.gaps) - self.planner.disproved
-        self.planner.disproved = 0
+        self.gaps += len(builder.gaps) - self.planner.gaps.disproved
+        self.planner.gaps.disproved = 0
         self._unstored = list(builder.streams)
         self._sealed = self.ending and not behind
         first = self._writer.flushes == 0

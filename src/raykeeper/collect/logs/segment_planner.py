@@ -14,6 +14,7 @@ from raykeeper.collect.logs.deleted_files import DeletedFiles
 from raykeeper.collect.logs.erased_files import keep_erased
 from raykeeper.collect.logs.follower import FileFollower, stream_gap
 from raykeeper.collect.logs.missed_files import MissedFileCounter, chain_starts, is_start_in_doubt
+from raykeeper.collect.logs.pending_gaps import DELETED_UNSTORED, REMOVED_UNWATCHED, PendingGaps
 from raykeeper.collect.logs.resume import ResumeState, find_stream
 from raykeeper.collect.logs.tree import LogTree, TrackedFile, TreeChanges
 from raykeeper.collect.state.export_events import ExportFileRecorder
@@ -32,9 +33,6 @@ from raykeeper.records.removed_jobs import RemovedJob
 _SWEEP_WATCHED, _SWEEP_POLLED = 4e-3, 5e-4
 _RECENT = 120.0
 _NEW_FILES_A_SEGMENT = 1000
-ROTATED_AWAY = "Rotation may have deleted parts of it before they were read."
-DELETED_UNSTORED = "It was deleted before the archive had taken all of it."
-REMOVED_UNWATCHED = "It was removed while no collector was watching, and may have had more."
 _LOSSES = ("removed", "missed", "truncated")  # The gaps that a later look at the directory cannot find.
 _CAME_AND_WENT = "A file of this log came and went before it could be opened."
 
@@ -46,6 +44,7 @@ class SegmentPlanner:
         self.tree = tree
         self.export_recorder = ExportFileRecorder(tree, writer)
         self.scan = CrowdScan(tree, self.export_recorder.is_ours)
+        self.gaps = PendingGaps()
         self.changed_at = now
         self.removed: Sequence[RemovedJob] = ()
         self.denied: dict[str, str] = {}  # What we may not read, and why.
@@ -62,13 +61,9 @@ class SegmentPlanner:
         self._waiting: set[FileFollower] = set()
         self._recent: set[FileFollower] = set()
         self._retired: list[StreamRecord] = []
-        self._declared: set[tuple[str, str]] = set()
-        self._gaps: list[GapRecord] = []
         self._records: list[StreamRecord] = []
         self._missed = MissedFileCounter()
         self._deleted = DeletedFiles(tree)
-        self._doubts: dict[str, int] = {}  # The rank of each log's gap that a further rotation disproves.
-        self.disproved = 0  # Such gaps. Whoever counts gaps clears it.
         self._swept_at = now
         self._observe(tree.look_at_all, now, blind=False)
         self.changed_at = min(now, max((f.modified_ns / 1e9 for f in tree.files.values()), default=now))
@@ -97,7 +92,7 @@ class SegmentPlanner:
 
         The segment in hand has `gaps`, and bytes of the `unstored` streams.
         """
-        found = [gap for gap in (*gaps, *self._gaps) if gap.reason in _LOSSES]
+        found = [gap for gap in (*gaps, *self.gaps.waiting) if gap.reason in _LOSSES]
         declared = {gap.stream for gap in found}
         ends = [(s, s.size) for s in self._retired if s.id in unstored and s.id not in declared]
         for follower in (self._followers[file] for file in self.tree.adrift):
@@ -117,12 +112,16 @@ class SegmentPlanner:
         return sorted(found, key=lambda gap: (gap.path, gap.stream, gap.reason))
 
     def has_news(self, now: float, *, last: bool) -> bool:
-        if self._gaps or self._records or any(self._is_spent(f, now, last) for f in self.tree.adrift):
+        if self.gaps.waiting or self._records or any(self._is_spent(f, now, last) for f in self.tree.adrift):
             return True
         return any(last or not follower.is_resting(now) for follower in self._waiting)
 
     def has_only_routine_news(self, now: float) -> bool:
-        if self._gaps or self._records or any(self._is_spent(file, now, False) for file in self.tree.adrift):
+        if (
+            self.gaps.waiting
+            or self._records
+            or any(self._is_spent(file, now, False) for file in self.tree.adrift)
+        ):
             return False
         return all(follower.has_only_routine_news() for follower in self._waiting)
 
@@ -132,7 +131,7 @@ class SegmentPlanner:
         blind = hints.partial or hints.overflowed
         self._deleted.has_lost_events |= blind
         for path in hints.written_late & self._deleted.presumed_whole:
-            self._declare("removed", "It was written to after it had been deleted.", path)
+            self.gaps.declare("removed", "It was written to after it had been deleted.", path)
         pace = len(self._followers) * _SWEEP_POLLED if blind else 2 + len(self._followers) * _SWEEP_WATCHED
         if everywhere or hints.overflowed or (closely and not 0 <= now - self._swept_at < pace):
             if hints.overflowed or (everywhere and self.scan.is_blind) or not self.tree.is_crowded:
@@ -229,10 +228,7 @@ class SegmentPlanner:
         if self.tree.is_crowded:
             self._seek([stream for streams in resumed.streams.values() for stream in streams], now)
         self.export_recorder.done_before = dict(resumed.export_offsets)
-        self._declared |= resumed.gaps
-        self._doubts |= {unescape_path(name): rank for name, rank in resumed.doubts.items()}
-        self._gaps = [gap for gap in self._gaps if (gap.reason, gap.path) not in resumed.gaps]
-        self._gaps += resumed.lost
+        self.gaps.resume(resumed)
         noted = {gap.stream for gap in resumed.lost}
         unclaimed = {name: list(streams) for name, streams in resumed.streams.items()}
         continued = self._continue(unclaimed, now)
@@ -256,7 +252,7 @@ class SegmentPlanner:
                     replace(stream, writer=self._writer, time=max(now, stream.time), gone=True, whole=whole)
                 )
                 if not resumed.ended and not whole and stream.id not in noted:
-                    self._gaps.append(stream_gap(stream, "removed", REMOVED_UNWATCHED))
+                    self.gaps.waiting.append(stream_gap(stream, "removed", REMOVED_UNWATCHED))
 
     def fill(self, builder: SegmentBuilder, now: float, *, last: bool) -> bool:
         """Fill a segment, and say whether there is more that did not fit."""
@@ -279,8 +275,8 @@ class SegmentPlanner:
         for file in [file for file in self.tree.adrift if self._is_spent(file, now, last)]:
             self._retire(self._followers[file], now, last=last)
         builder.streams += self._records
-        builder.gaps += self._gaps
-        self._records, self._gaps = [], []
+        builder.gaps += self.gaps.take()
+        self._records = []
         return behind or (last and bool(self._waiting))  # Finding a moved file can turn up others.
 
     def free_own_files(self) -> None:
@@ -334,7 +330,7 @@ class SegmentPlanner:
             if name not in lost and self._may_lack_its_start(file, now, known=is_known):
                 self._declare_lost_start(file, known=is_known)
         for name in sorted(lost):
-            self._declare("missed", _CAME_AND_WENT, name)
+            self.gaps.declare("missed", _CAME_AND_WENT, name)
 
     def _continue(self, unclaimed: dict[str, list[StreamRecord]], now: float) -> set[str]:
         """Give each file its stream out of `unclaimed`, and give the names of the logs that go on."""
@@ -366,25 +362,21 @@ class SegmentPlanner:
             follower = self._followers[file]
             follower.changed_at = self.changed_at = now
             self._waiting.add(follower)
-            if self._doubts:
-                name, rank = logical_name(file.path)
-                if rank > self._doubts.get(name, rank):
-                    del self._doubts[name]
-                    self.disproved += 1
+            self.gaps.see(file.path)
             if self.tree.hints.partial and now - file.modified_ns / 1e9 < _RECENT:
                 self._recent.add(follower)
         if self.tap and self._is_tapped:
             self.tap((self._followers[file] for file in changes.touched), now)
         for path, reason in changes.skipped.items():
-            self._declare("skipped", reason, path)
+            self.gaps.declare("skipped", reason, path)
         for path, reason in changes.denied.items():
             if not self.export_recorder.is_closed_on_purpose(path):
-                self._declare("unreadable", reason, path)
+                self.gaps.declare("unreadable", reason, path)
                 self.denied[path] = reason
         if not self._has_seen_a_raylet and has_run_a_raylet(self.tree.files):
             self._has_seen_a_raylet, self.is_unlogged = True, lacks_raylet_log(self.tree.root)
             if self.is_unlogged:
-                self._declare(UNLOGGED, NO_LOG_FILES, "")
+                self.gaps.declare(UNLOGGED, NO_LOG_FILES, "")
         for file in changes.opened:
             self.denied.pop(file.path, None)
 
@@ -401,7 +393,7 @@ class SegmentPlanner:
         descriptor = self._descriptor_of(follower.file, now)
         if descriptor is None:
             if not follower.file.gone:
-                self._declare("failed", "It could not be opened again.", follower.file.path)
+                self.gaps.declare("failed", "It could not be opened again.", follower.file.path)
             return True
         before, told = follower.stream, follower.stream.ids if follower.announced else {}
         try:
@@ -411,7 +403,7 @@ class SegmentPlanner:
             return self.export_recorder.withholds(follower.file) or follower.take(descriptor, builder, now)
         except OSError as error:
             follower.report(builder, now)
-            self._declare("failed", f"Reading it failed: {error.strerror}.", follower.file.path)
+            self.gaps.declare("failed", f"Reading it failed: {error.strerror}.", follower.file.path)
             return True
         finally:
             self.found_ids |= follower.announced and follower.stream.ids != told
@@ -432,9 +424,9 @@ class SegmentPlanner:
             gap = self._deleted.gap_at_the_end(follower, stream, is_behind=is_behind, last=last)
             self._records.append(replace(stream, whole=gap is None))
             self._retired.append(stream)
-            self._gaps += [gap] if gap and not stream.snapshot else []
+            self.gaps.waiting += [gap] if gap and not stream.snapshot else []
         elif follower in self._waiting or (file.descriptor is None and self.export_recorder.backlog(file)):
-            self._gaps.append(
+            self.gaps.waiting.append(
                 GapRecord("removed", "An export file was deleted before all its records were stored.")
             )
         self.export_recorder.forget(file)
@@ -450,17 +442,5 @@ class SegmentPlanner:
         return rank > 0 and (known or is_start_in_doubt(self.tree, file))
 
     def _declare_lost_start(self, oldest: TrackedFile, *, known: bool) -> None:
-        """Of a new log it is only a doubt: if a file ever gets a higher rank, none had been deleted yet."""
-        name, rank = logical_name(oldest.path)
-        if known:
-            self._declare("missed", ROTATED_AWAY, name)
-        elif name not in self._doubts and ("missed", escape_path(name)) not in self._declared:
-            self._doubts[name] = rank
-            first = self._followers[oldest].stream.id if oldest in self._followers else ""
-            self._gaps.append(GapRecord("missed", ROTATED_AWAY, escape_path(name), rank=rank, before=first))
-
-    def _declare(self, reason: str, detail: str, path: str) -> None:
-        gap = GapRecord(reason, escape_path(detail), escape_path(path))
-        if (reason, gap.path) not in self._declared:
-            self._declared.add((reason, gap.path))
-            self._gaps.append(gap)
+        first = self._followers[oldest].stream.id if oldest in self._followers else ""
+        self.gaps.declare_lost_start(oldest.path, first, known=known)
