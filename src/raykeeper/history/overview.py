@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from raykeeper.archive.catalog import BEATS_TO_SILENCE, ReceivedSummary
 from raykeeper.archive.keys import RunKey
@@ -154,11 +154,10 @@ def group_by_directory(heard: Sequence[ReceivedSummary]) -> list[DirectorySummar
     """Writers recorded one directory if they share a site or saw the same node."""
     group_of: dict[str, list[ReceivedSummary]] = {}
     for one in heard:
-        group = [one]
         joined = {id(known): known for key in _keys(one) if (known := group_of.get(key))}
-        for known in joined.values():
-            group += known
-        group_of.update((key, group) for member in group for key in _keys(member))
+        group, *others = [*sorted(joined.values(), key=len, reverse=True), [one]]
+        group += chain(*others)
+        group_of.update((key, group) for member in chain([one], *others) for key in _keys(member))
     groups = {id(group): group for group in group_of.values()}.values()
     places = [DirectorySummary(tuple(_oldest_first(group))) for group in groups]
     return sorted(places, key=lambda place: place.started)

@@ -184,7 +184,7 @@ def _ids(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
                     if len(value) < ID_PREFIX:
                         yield _Hit(Selection(kind, value, view), value == wanted)
                     # A driver's worker id begins with its job id, and would open every run in vain.
-                    elif place not in cut and wanted not in place.ids("job"):
+                    elif place not in cut and wanted not in place.ids_starting("job", wanted):
                         cut.append(place)
             yield from _ids_in(view, cut, kind, wanted)
 
