@@ -28,6 +28,7 @@ from raykeeper.host.files import (
 from raykeeper.raycompat.logs.layout import is_of_a_process, rotated_path
 
 _DIFFERS = "could not be matched with its copy in the archive"
+_REOPENED = "has been opened for writing again"
 _UNSEEN = "may still be written to: only its owner can tell, and not on NFS"
 
 
@@ -130,9 +131,9 @@ class FinishedLogs:
             verified[inode] = copy.size
             if not self._recorder.has_forgotten(path):
                 return 0
-            if (may_change := may_change_size(descriptor, copy.size)) is None:
-                self._complain(path, _UNSEEN)
-            if may_change is not False:
+            if (may_change := may_change_size(descriptor, copy.size)) is not False:
+                if os.fstat(descriptor).st_size == copy.size:  # Otherwise a later stint has more of it.
+                    self._complain(path, _REOPENED if may_change else _UNSEEN)
                 return 0
             size = os.fstat(descriptor).st_blocks * 512
             os.unlink(os.path.basename(path), dir_fd=folder)

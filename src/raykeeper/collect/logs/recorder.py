@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -101,6 +101,7 @@ class DirectoryRecorder:
         self._left_some = False  # The last segment had no room for all of the news.
         self._is_successor = False  # And it has yet to describe what it has taken over.
         self._before_append: Callable[[], None] | None = None
+        self._being_forgotten: Collection[str] = ()  # Paths, until the handover is stored.
 
     @property
     def run(self) -> RunKey:
@@ -108,7 +109,7 @@ class DirectoryRecorder:
 
     def has_forgotten(self, path: str) -> bool:
         """Whether neither this recorder nor one that resumes would miss a file. Safe from any thread."""
-        return path not in self.planner.tree.files and self._before_append is None
+        return path not in self.planner.tree.files and path.removeprefix("old/") not in self._being_forgotten
 
     @property
     def stored_writer(self) -> str | None:
@@ -300,6 +301,7 @@ class DirectoryRecorder:
         old, last = self._writer, self._summary_at(now)
         last = replace(last, life=replace(last.life, has_successor=True))
         self._before_append = lambda: old.publish(last)
+        self._being_forgotten = {file.path.removeprefix("old/") for file in finished}
         handover = self.planner.forget(finished, self._life.handover or Handover())
         self.planner.export_recorder.digest.hand_over()
         self._begin_successor(old.successor(), replace(handover, gaps=self.gaps), now)
@@ -323,7 +325,7 @@ class DirectoryRecorder:
         builder, taken_over = self._writer.new_segment(), self._writer.new_segment()
         if self._is_successor:
             self.planner.introduce(self._writer.id, taken_over, now)
-        self.planner.removed = self._house.removed
+        self.planner.export_recorder.digest.leave_out(self._house.removed)
         if self._house.damage:
             self.notes.declare("unreadable", self._house.damage)
         self.notes.fill(builder, now, self._house.removed)
@@ -375,7 +377,7 @@ class DirectoryRecorder:
         if self._before_append:
             self._before_append()
         self._writer.append(parts)
-        self._before_append = None
+        self._before_append, self._being_forgotten = None, ()
 
     def _keep_house(self, now: float) -> None:
         house, digest = self._house, self.planner.export_recorder.digest
