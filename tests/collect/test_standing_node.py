@@ -12,6 +12,7 @@ from raykeeper.archive.compaction import compact_run
 from raykeeper.archive.expiry import expire, plan_expiry
 from raykeeper.archive.keys import RunKey
 from raykeeper.cleanup import proof
+from raykeeper.cleanup.live_upkeep import LiveUpkeep
 from raykeeper.collect.logs import recorder
 from raykeeper.collect.logs.handover import DAY, HandoverPolicy
 from raykeeper.collect.settings import UpkeepPolicy
@@ -20,6 +21,7 @@ from raykeeper.history.archive import Archive
 from raykeeper.importer.log_directory import import_log_dir
 from raykeeper.raycompat.logs.layout import COMMAND_OUT
 from raykeeper.raycompat.state.export_files import OWN_EXPORTS_MARKER, task_file_of
+from raykeeper.records.state import STATE_CHANNEL, StateRecord
 from raykeeper.run import output
 from raykeeper.upkeep.verify import verify
 from tests.doubles.exports import job_event, task_line
@@ -27,6 +29,7 @@ from tests.doubles.recording import SteppedRecorder
 from tests.doubles.sessions import NODE, OTHER_NODE, SESSION, Session
 from tests.doubles.standing_node import StandingNode, files_of, worker_id
 from tests.server.pages.visiting import serving
+from tests.server.serving import serving as serving_api
 
 SEEDS = int(os.environ.get("PROPERTY_SEEDS", "12"))
 RUN, OFTEN = RunKey("c", SESSION), HandoverPolicy(files=20)
@@ -253,6 +256,36 @@ def test_trimming_goes_oldest_first_and_spares_what_differs(tmp_path):
         assert changed.exists()
         assert "could not be matched" in node.said.pop()
         node.check()
+
+
+def test_a_file_is_trimmed_although_a_later_handover_is_on_its_way(tmp_path):
+    with StandingNode(tmp_path, handovers=OFTEN) as node:
+        live_for(node, 3)
+        upkeep = LiveUpkeep(node.store.inner, UpkeepPolicy(True, trim_after=0), node.said.append)
+        recorder, writer = node.stepped.recorder, node.stepped.recorder.stored_writer
+
+        def trim_meanwhile(method, key):
+            if method == "put" and recorder.stored_writer is None:
+                upkeep.tend(recorder)
+
+        node.store.before = trim_meanwhile
+        live_for(node, 3)
+        assert recorder.stored_writer != writer
+        assert 0 not in on_disk(node)
+        node.check()
+
+
+def test_a_job_whose_output_has_expired_is_not_said_to_have_none(tmp_path, cli):
+    with StandingNode(tmp_path, UpkeepPolicy(expire_after=2000), handovers=OFTEN) as node:
+        node.write("job-driver-old.log", "its output\n")
+        live_for(node, 10, 400)
+        job = {"type": "SUBMISSION", "submission_id": "old", "status": "FAILED", "job_id": None}
+        node.stepped.recorder.planner.export_recorder.digest.see_row("jobs", job)
+        node.stepped.recorder.notes.append(STATE_CHANNEL, "jobs", StateRecord(node.clock.now, job))
+        node.stop()
+    assert "may have expired" in cli("logs", "old", status=1).stderr
+    with serving_api(node.store.location, tmp_path / "said") as server:
+        assert "has expired" in server.get("/api/jobs/old/logs").json["logs"]
 
 
 def test_an_import_takes_no_trimmed_file_for_a_lost_one(tmp_path):

@@ -205,6 +205,9 @@ def _label(log: LogFile) -> str:
 def _nothing_to_print(selection: Selection, pattern: str | None) -> str:
     subject = selection.id if selection.kind == "name" else f"{selection.kind} {selection.id}"
     advice = "`raykeeper ls files` with the same REF lists its files, and --file GLOB prints them."
+    if any(place.has_expired for place in selection.view.places):
+        what = "output" if pattern is None else f"file that matches {pattern!r}"
+        return f"No {what} is left of {subject}. It may have expired, as the older part of the run has."
     if pattern is not None:
         return f"No file of {subject} matches {pattern!r}. {advice}"
     if selection.kind == "run" and any(one.dropped_logs for one in selection.directories()):

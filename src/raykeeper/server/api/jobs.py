@@ -19,7 +19,7 @@ from raykeeper.raycompat.api.log_api import driver_log_name
 from raykeeper.raycompat.api.state_api import filled
 from raykeeper.raycompat.logs.layout import COMMAND_ERR, COMMAND_OUT
 from raykeeper.raycompat.state.schemas import Row, has_ended
-from raykeeper.server.api.served_run import Chunks, ServedRun, follow, from_run, send
+from raykeeper.server.api.served_run import Chunks, ServedRun, follow, from_run, json_reply, send
 from raykeeper.server.gateway.proxy import accept, cut_off
 
 RUN_KEY = "raykeeper.run"
@@ -83,6 +83,17 @@ def driver_log(run: Selection, job: Row) -> LogFile | None:
     return max(logs, key=lambda log: (log.place in homes, log.modified), default=None)
 
 
+def in_place_of_a_log(run: Selection, job: Row) -> str:
+    """Why a job has none, if it may have had one. An empty text would pass for no output."""
+    name = driver_log_name(job["submission_id"])
+    directories = Selection("submission", job["submission_id"], run.view).directories()
+    if any(log.name == name for one in directories for log in one.dropped_logs):
+        return "raykeeper: This job's log was removed on request.\n"
+    if has_ended("jobs", job) and any(place.has_expired for place in run.view.places):
+        return "raykeeper: This job's log is gone. The older part of its run has expired.\n"
+    return ""
+
+
 @from_run
 def list_jobs(request: web.Request, source: ServedRun, run: Selection) -> list[Row]:
     return [filled("jobs", job) for job in run.view.state().rows("jobs").rows]
@@ -101,14 +112,15 @@ async def job_log(request: web.Request, source: ServedRun) -> web.StreamResponse
 async def send_job_log(request: web.Request, source: ServedRun, job: Row) -> web.StreamResponse:
     """Ray gives a whole log as one JSON string. It is escaped piece by piece."""
     log = await source.ask(lambda run: driver_log(run, job))
+    if log is None:
+        return json_reply({"logs": await source.ask(lambda run: in_place_of_a_log(run, job))})
 
     async def pieces() -> Chunks:
         decoder, opening = _decoder(), b'{"logs": "'
-        if log is not None:
-            async with contextlib.aclosing(source.archive.stream(log)) as chunks:
-                async for chunk in chunks:
-                    yield opening + encode(decoder.decode(chunk))[1:-1]
-                    opening = b""
+        async with contextlib.aclosing(source.archive.stream(log)) as chunks:
+            async for chunk in chunks:
+                yield opening + encode(decoder.decode(chunk))[1:-1]
+                opening = b""
         yield opening + encode(decoder.decode(b"", final=True))[1:] + b"}"
 
     return await send(request, web.StreamResponse(headers={"Content-Type": "application/json"}), pieces())

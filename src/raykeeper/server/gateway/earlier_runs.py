@@ -176,6 +176,7 @@ class EarlierRuns:
             source, job = await self.holder("node", live["driver_node_id"], scope), live
         else:
             raise jobs.no_such_job(name)
-        if await source.ask(lambda run: jobs.driver_log(run, job)) is None and live is not None:
+        known = await source.ask(lambda run: jobs.driver_log(run, job) or jobs.in_place_of_a_log(run, job))
+        if not known and live is not None:
             raise jobs.no_such_job(name)
         return source, job
