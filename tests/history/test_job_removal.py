@@ -1,5 +1,6 @@
 """`prune --job`: what a job printed leaves every object, and the rest of its run stays."""
 
+import base64
 import json
 import math
 import os
@@ -20,6 +21,7 @@ from raykeeper.collect.settings import UpkeepPolicy
 from raykeeper.history.archive import Archive, RemovedJobError
 from raykeeper.importer.log_directory import import_log_dir
 from raykeeper.raycompat.logs.mentions import JobMentions
+from raykeeper.raycompat.state.export_files import OWN_EXPORTS_MARKER
 from raykeeper.raycompat.state.tasks import task_from_row
 from raykeeper.records.removed_jobs import RemovedJob
 from raykeeper.records.state import STATE_CHANNEL, StateRecord
@@ -43,9 +45,11 @@ def run_job(session, recorder, name, says, now):
     session.append(f"job-driver-{name}.log", f"{says}\n")
     session.append("events/event_JOBS.log", job_event(name, at=now) + job_event(name, "FAILED", at=now))
     session.append("raylet.out", f"{stamp} Disconnecting\nRuntimeError: {says}\n worker_id={worker}\n")
+    ended = f"{stamp} (gcs_server) gcs_actor_manager.cc:916: Actor name {says} is cleaned up.\n"
     quoted = f"2026-01-02 03:04:05,678\tERROR {says}\n[2026-01-02 03:04:05,678 E 7 7] {says}\n"
     session.append(
-        "gcs_server.out", f"{stamp} Failed: {says}\n{quoted}{says} actor_id={actor}\n{stamp} after {name}\n"
+        "gcs_server.out",
+        f"{stamp} Failed: {says}\n{quoted}{says} actor_id={actor}\n{ended}{stamp} after {name}\n",
     )
     times = {"start_time": int(now * 1000), "end_time": int(now * 1000)}
     rows = {
@@ -172,21 +176,34 @@ def test_a_secret_that_is_given_is_blanked_wherever_it_is(ended, session, store,
     )
 
 
-def test_rows_that_had_the_secret_are_recorded_again_without_it(ended, session, store, record, find):
+def test_rows_that_had_the_secret_are_recorded_again_without_it(ended, session, store, record, cli, find):
     actor = {"actor_id": f"{'ef' * 12}06000000", "name": SECRET, "required_resources": {SECRET: 1}}
     task = {"task_id": f"{'ef' * 20}06000000", "state": "FAILED", "name": "f", "error_message": SECRET}
 
     def ask_ray(stepped, state):
         poll(stepped.recorder, {"actors": {**actor, "state": state}}, stepped.clock.now)
         stepped.recorder.notes.append(STATE_CHANNEL, "tasks", task_from_row(task))
-        stepped.stop()
+        return stepped.catch_up()
 
     ask_ray(ended, "ALIVE")
-    job = job_to_remove(Archive(store).find("leaky"), time.time())
-    remove_job(store, RUN, job, [SECRET.encode()], wait=lambda seconds: None)
-    ask_ray(record(host=socket.gethostname()), "DEAD")
+    plan = cli("prune", "--job", "leaky", "--secret-from", "-", input=SECRET.encode())
+    assert "in the name of 1 live actor" in plan.stderr
+    ended.stop()
+    cli("prune", "--job", "leaky", "--secret-from", "-", "--yes", input=SECRET.encode())
+    actor["death_cause"] = {"actor_died_error_context": {"name": SECRET, "error_message": "It was killed."}}
+    exported = {
+        **actor,
+        "actor_id": base64.b64encode(bytes.fromhex(actor["actor_id"])).decode(),
+        "state": "DEAD",
+    }
+    session.append(OWN_EXPORTS_MARKER, "")
+    session.append(
+        "export_events/event_EXPORT_ACTOR.log", json.dumps({"timestamp": 1, "event_data": exported}) + "\n"
+    )
+    ask_ray(record(host=socket.gethostname()), "DEAD").stop()
 
     check(store.inner)
+    assert stored_bytes(store.location).count(b"It was killed.") == 2
     state = find().view.state()
     assert ("[removed]", "DEAD") in [(row["name"], row["state"]) for row in state.rows("actors").rows]
     assert [(row["name"], row["error_message"]) for row in state.rows("tasks").rows] == [("f", "[removed]")]
@@ -219,14 +236,18 @@ def test_a_clients_server_is_its_driver(ended, session, store, find):
     assert Archive(store.inner).find().files("*23001*")[0].read() == b"mine\n"
 
 
-def test_a_later_job_of_the_same_name_stays(ended, session, store, cli):
+@pytest.mark.parametrize("is_trimmed", [False, True])
+def test_a_later_job_of_the_same_name_stays(ended, session, store, cli, is_trimmed):
     ended.stop()
     remove(store.inner)
+    if is_trimmed:
+        (session.logs / "job-driver-leaky.log").unlink()
     session.append("job-driver-leaky.log", "the second\n")
     session.append("events/event_JOBS.log", job_event("leaky", at=ended.clock.now + 99))
     import_log_dir(store, "c", session.logs)
     cli("prune", "--job", "05000000", "--yes")
-    assert cli("logs", "leaky").stdout == b"the second\n"
+    done = cli("logs", "leaky")
+    assert (done.stdout, "on request" in done.stderr) == (b"the second\n", not is_trimmed)
 
 
 def test_what_is_no_ended_job_is_refused(session, record, cli):

@@ -13,11 +13,12 @@ from raykeeper.diagnose.text.passage import decode
 from raykeeper.errors import UsageError
 from raykeeper.history.archive import Archive, RemovedJobError
 from raykeeper.host.escapes import one_line
+from raykeeper.records.removed_jobs import SHORTEST_SECRET
 from raykeeper.upkeep.job_removal import RemovalPlan, plan_removal, remove_job
 from raykeeper.upkeep.job_signs import job_to_remove
 from raykeeper.wording import counted, size_text
 
-_SHORTEST_SECRET, _MOST_SECRET_BYTES = 8, 64 << 10
+_MOST_SECRET_BYTES = 64 << 10
 _ELSEWHERE = (
     "Ray's own copies stay, on its nodes' disks and in a live dashboard, and so do exports and bundles. "
     "Change any secret that it printed."
@@ -54,6 +55,11 @@ def prune_job(
         say("To blank a secret also where nothing names the job, run this again with --secret-from FILE.")
     if plan.living:
         say(f"It has left {counted(plan.living, 'detached actor')}. What is printed there later is stored.")
+    if plan.named:
+        say(
+            f"The secret is in the name of {counted(plan.named, 'live actor')}. "
+            "Ray logs an actor's name when it ends, so run this again after that."
+        )
     if plan.absent:
         hosts = one_line(", ".join(plan.absent[:5]))
         say(f"The collectors on {hosts} are silent. If they come back and store more of it, run this again.")
@@ -64,9 +70,9 @@ def _secrets_in(file: IO[bytes]) -> list[bytes]:
     data = file.read(_MOST_SECRET_BYTES + 1)
     text = decode(data).removeprefix("\ufeff")
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    if len(data) > _MOST_SECRET_BYTES or not lines or min(map(len, lines)) < _SHORTEST_SECRET:
+    if len(data) > _MOST_SECRET_BYTES or not lines or min(map(len, lines)) < SHORTEST_SECRET:
         raise UsageError(
-            f"--secret-from needs a secret of at least {_SHORTEST_SECRET} characters on each line, "
+            f"--secret-from needs a secret of at least {SHORTEST_SECRET} characters on each line, "
             f"and at most {_MOST_SECRET_BYTES >> 10} KiB in all. A shorter one would blank much else."
         )
     escaped = (json.dumps(line, ensure_ascii=is_ascii)[1:-1] for line in lines for is_ascii in (True, False))

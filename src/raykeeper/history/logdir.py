@@ -200,7 +200,11 @@ class LogDirectory:
         )
         self.dropped_logs = [log for log in erased if all(part.is_dropped for part in log.generations)]
         if dropped := set(self.dropped_logs):
-            logs, erased = ([log for log in some if log not in dropped] for some in (logs, erased))
+            logs = [log for log in logs if log not in dropped]
+        # A later job may have taken the name of a removed one's log.
+        erased = [
+            log for log in erased if any(part.erasures and not part.is_dropped for part in log.generations)
+        ]
         events = [log for log in logs if log.size and "events/" in log.name and is_event_log(log.name)]
         odd = [log for log in logs if not _is_plain(log)]
         self._last_write = max((log.modified for log in logs), default=0.0)

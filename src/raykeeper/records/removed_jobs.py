@@ -15,7 +15,7 @@ from raykeeper.archive.stores.protocol import Store
 from raykeeper.errors import DamageError, MissingObjectError
 from raykeeper.json_codec import encode_lossy
 
-WORKER_PREFIX = 12
+WORKER_PREFIX, SHORTEST_SECRET = 12, 8
 _WITHHELD = "[removed]"
 _DETAIL = "detail"  # Of a task's record, which has more columns in it.
 _IDS = ("task_id", "actor_id", "placement_group_id", "worker_id", "submission_id", "job_id", "node_id")
@@ -79,9 +79,23 @@ def row_without(row: dict[str, Any], jobs: Sequence[RemovedJob]) -> dict[str, An
 
 def _withheld(row: dict[str, Any], columns: Collection[str]) -> dict[str, Any]:
     """Readers expect each column to keep its type, so one that is no text is left out."""
-    kept = {key: value for key, value in row.items() if key not in columns}
-    kept |= {key: row[key] and _WITHHELD for key in columns if isinstance(row.get(key), str)}
-    return kept | {_DETAIL: _withheld(row[_DETAIL], columns)} if _DETAIL in row else kept
+    cells = {key: text for key in columns if isinstance(text := row.get(key), str) and text}
+    texts = sorted((text for text in cells.values() if len(text) >= SHORTEST_SECRET), key=len, reverse=True)
+    kept = {key: _without_texts(value, texts) for key, value in row.items() if key not in columns}
+    if _DETAIL in row:
+        kept[_DETAIL] = _withheld(row[_DETAIL], columns)
+    return kept | dict.fromkeys(cells, _WITHHELD)
+
+
+def _without_texts(value: object, texts: Sequence[str]) -> object:
+    """Ray repeats an actor's name in the cause of its death."""
+    if isinstance(value, dict):
+        return {key: _without_texts(inner, texts) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_texts(inner, texts) for inner in value]
+    for text in texts:
+        value = value.replace(text, _WITHHELD) if isinstance(value, str) else value
+    return value
 
 
 def quotations(rows: Iterable[Mapping[str, Any]], secrets: Sequence[bytes]) -> Iterator[tuple[str, set[str]]]:
@@ -98,8 +112,12 @@ def _id_of(row: Mapping[str, Any]) -> str:
     return next((str(row[key]) for key in _IDS if row.get(key)), "")
 
 
+def records_without(lines: bytes, jobs: Sequence[RemovedJob]) -> bytes:
+    return b"".join(record_without(line, jobs) for line in lines.splitlines(keepends=True)) if jobs else lines
+
+
 def record_without(line: bytes, jobs: Sequence[RemovedJob]) -> bytes:
-    """Likewise, of a line on the channel `state`."""
+    """What may be recorded of a line on the channel `state`."""
     try:
         record = msgspec.json.decode(line)
         row = record.get("row", record)

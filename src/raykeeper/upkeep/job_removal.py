@@ -43,6 +43,7 @@ class RemovalPlan:
     objects: int = 0  # Those that are to be replaced or deleted.
     has_secret: bool = False  # Anywhere.
     living: int = 0  # Its detached actors.
+    named: int = 0  # Others' live actors that have the secret in their names.
     absent: list[str] = field(default_factory=list)  # Hosts whose collectors may yet store more of it.
 
 
@@ -50,6 +51,7 @@ def plan_removal(store: Store, run: RunKey, job: RemovedJob, secrets: Sequence[b
     plan, view = RemovalPlan(run, job), RunView(store, run)
     job = _with_those_that_quote(secrets, view.catalog, job)
     for directory, traces, segments in _survey(view, job, secrets):
+        job = job.quoted_by(traces.quoting)
         plan.files, plan.size = plan.files + traces.files, plan.size + traces.size
         plan.entries.update(traces.entries)
         plan.secrets.update(traces.secrets)
@@ -63,6 +65,9 @@ def plan_removal(store: Store, run: RunKey, job: RemovedJob, secrets: Sequence[b
     plan.living = sum(
         job.owns(row) and not has_ended("actors", row) and not (row["class_name"] or "_").startswith("_")
         for row in actors
+    )
+    plan.named = sum(
+        not has_ended("actors", row) and "name" in job.quoting.get(row["actor_id"], ()) for row in actors
     )
     plan.absent = [
         place.facts.get("host", "unknown")

@@ -97,8 +97,9 @@ def _rows_that_quote(reader: ArchiveReader, signs: JobSigns) -> Iterator[Row]:
     def quotes(line: bytes) -> bool:
         return any(secret in line for secret in signs.secrets)
 
-    for kind in LISTED:
-        for part in reader.of_records.get((STATE_CHANNEL, kind), ()):
+    for (channel, name), generations in reader.of_records.items():
+        # The records of an export file have a stream of their own, under their kind.
+        for part in generations if channel == STATE_CHANNEL and name.partition("/")[0] in LISTED else ():
             for start, end in _matching(reader, part, 0, _lines_of, quotes):
                 records = decode_lines(_ANY_RECORD, b"".join(reader.read(part, start, end)))
                 rows = (record.get("row", record) for record in records)

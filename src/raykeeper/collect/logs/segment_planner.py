@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -27,7 +27,6 @@ from raykeeper.raycompat.logs.layout import (
     logical_name,
 )
 from raykeeper.raycompat.logs.stderr_logging import NO_LOG_FILES, UNLOGGED, has_run_a_raylet, lacks_raylet_log
-from raykeeper.records.removed_jobs import RemovedJob
 
 # Seconds between looks at every file, for each file there is. inotify misses other hosts' writes.
 _SWEEP_WATCHED, _SWEEP_POLLED = 4e-3, 5e-4
@@ -46,7 +45,6 @@ class SegmentPlanner:
         self.scan = CrowdScan(tree, self.export_recorder.is_ours)
         self.gaps = PendingGaps()
         self.changed_at = now
-        self.removed: Sequence[RemovedJob] = ()
         self.denied: dict[str, str] = {}  # What we may not read, and why.
         # Told of every file once its past is known, and then of each that changes, before it is read.
         self.tap: Callable[[Iterable[FileFollower], float], None] | None = None
@@ -397,7 +395,7 @@ class SegmentPlanner:
             return True
         before, told = follower.stream, follower.stream.ids if follower.announced else {}
         try:
-            keep_erased(follower, descriptor, self.removed)
+            keep_erased(follower, descriptor, self.export_recorder.digest.removed)
             if not self.export_recorder.take(follower.file, descriptor, builder, now):
                 return False
             return self.export_recorder.withholds(follower.file) or follower.take(descriptor, builder, now)

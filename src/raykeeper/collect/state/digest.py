@@ -49,7 +49,7 @@ class StateDigest:
     def __init__(self) -> None:
         self.changed = False  # The jobs or their nodes have, since the last summary.
         self.told_before = 0.0  # Jobs that ended earlier are left out, so that they can expire.
-        self._removed: Sequence[RemovedJob] = ()
+        self.removed: Sequence[RemovedJob] = ()
         self._lock = threading.Lock()
         self._prefixes = {kind: IdPrefixes() for kind in ("task", "actor", "lease")}
         self._jobs: dict[str, Row] = {}
@@ -67,7 +67,7 @@ class StateDigest:
     def see_row(self, kind: str, row: Row, *, recorded: bool = True) -> None:
         if kind in ("actors", "tasks"):
             self.see_ids(kind.removesuffix("s"), [id_of(kind, row)])
-        elif kind == "jobs" and not any(job.owns(row) for job in self._removed):
+        elif kind == "jobs" and not any(job.owns(row) for job in self.removed):
             row = well_typed(row)
             with self._lock:
                 accounts = [self._jobs.get(key := id_of(kind, row), {}), brief_job(row)]
@@ -107,9 +107,9 @@ class StateDigest:
 
     def leave_out(self, removed: Sequence[RemovedJob]) -> None:
         """From now on, and so that a later job with the same id does not inherit from one of them."""
-        if removed != self._removed:
+        if removed != self.removed:
             with self._lock:
-                self._removed, self.changed = removed, True
+                self.removed, self.changed = removed, True
                 self._jobs = {
                     k: row for k, row in self._jobs.items() if not any(job.owns(row) for job in removed)
                 }
@@ -143,7 +143,7 @@ class StateDigest:
         more = {departures.DRIVERS_TABLE: drivers[-MOST_JOBS:], departures.DEAD_NODES_TABLE: dead_nodes}
         more[FAULTS_TABLE] = gpu_faults
         tables |= {name: rows for name, rows in more.items() if rows}
-        return without_jobs(replace(summary, prefixes=prefixes, tables=tables), self._removed)
+        return without_jobs(replace(summary, prefixes=prefixes, tables=tables), self.removed)
 
 
 def _logs_of_jobs(streams: Sequence[StreamRecord]) -> dict[str, dict[str, str]]:

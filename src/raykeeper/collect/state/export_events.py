@@ -27,6 +27,7 @@ from raykeeper.raycompat.state.export_files import (
     exported_kind,
     task_file_of,
 )
+from raykeeper.records.removed_jobs import records_without
 from raykeeper.records.state import STATE_CHANNEL, StateRecord
 from raykeeper.redact.masker import RecordMasker
 
@@ -232,7 +233,7 @@ class ExportFileRecorder:
         stream = self._streams.pop(cursor.name, None) or MemoryStream(
             self._writer, STATE_CHANNEL, cursor.name
         )
-        stream.write(builder, records, now, read=str(cursor.offset))
+        stream.write(builder, records_without(records, self.digest.removed), now, read=str(cursor.offset))
         self._streams[cursor.name] = stream
         if len(self._streams) > _MOST_OPEN_STREAMS:
             del self._streams[next(iter(self._streams))]

@@ -11,6 +11,8 @@ _TIME = rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}"
 # How entries begin in C++, in Python, in Serve, and as JSON.
 _STARTS = (rb"\[%b [A-Z] (\d+) " % _TIME, rb"%b\t[A-Z]+ " % _TIME, rb"[A-Z]+ +%b " % _TIME, rb'\{\s?"')
 _ANY_START = re.compile(rb"(?m)^(?:%b)" % b"|".join(b"(%b)" % start for start in _STARTS))
+# It has no id, and follows the entry about that actor's end.
+_SEQUEL = re.compile(rb".{0,200}?gcs_actor_manager\.cc:\d+: Actor name ")
 # The ids of actors, placement groups and tasks end in their job's. A task's ends in its actor's.
 _ID = rb"\b(?P<id>[0-9a-f]{32,56})\b|(?i:job[_ ]?id|job)\W{1,8}(?P<job>[0-9a-f]{8})\b"
 _BEFORE_A_SUBMISSION = rb"(?:submission_id\W{1,12}|\b[Jj]ob (?:id )?['\"]?|_job_actor_|/api/jobs/)"
@@ -55,8 +57,9 @@ class EntrySplitter:
     def __call__(self, lines: bytes) -> Iterator[tuple[int, int]]:
         start = 0
         for match in self._start.finditer(lines, 1):
-            yield start, match.start()
-            start = match.start()
+            if not _SEQUEL.match(lines, match.start()):
+                yield start, match.start()
+                start = match.start()
         yield start, len(lines)
 
 
