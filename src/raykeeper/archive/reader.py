@@ -340,9 +340,9 @@ class ArchiveReader:
             return b"".join(chunk for _, chunk in self._walk(generation, offset, offset + length, problems))
 
         found = fingerprint(read, size)
-        is_altered = any(
-            record.id in self._erased or record.base in self._erased for record in generation.records
-        )
+        streams = {id for record in generation.records for id in (record.id, record.base)}
+        streams |= {one.piece.stream for one in generation.extents}  # Those of a base's base too.
+        is_altered = not self._erased.isdisjoint(streams)
         return None if problems or is_altered else found
 
 
