@@ -393,6 +393,7 @@ def test_readers_say_expired_and_never_damaged(tmp_path, cli, monkeypatch):
         assert "has expired" in done.stderr
     for command in (("why",), ("verify",), ("ls",), ("export", "last", str(tmp_path / "out"))):
         assert "damaged" not in cli(*command).stderr
+    assert not list((tmp_path / "out").rglob("gcs_server.out"))  # All of it has expired.
     with serving(node.store.location) as get:
         page = f"/runs/c/{SESSION}/files/{NODE}/raylet.out"
         kept = get(f"{page}?download").body

@@ -52,6 +52,8 @@ def export(
     for log in logs:
         folder = [selection.id if selection.kind == "node" else log.place, log.run, LOGS]
         for generation, path in zip(log.generations, log.paths, strict=True):
+            if generation.size and not generation.kept:
+                continue  # An empty file would pass for a log in which nothing was printed.
             parts = [*folder, *path.split("/")]
             if _leads_outside(parts):
                 damage.append(f"{'/'.join(parts)!r} was not written: its name leads outside {root}.")
