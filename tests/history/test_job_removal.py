@@ -209,6 +209,39 @@ def test_rows_that_had_the_secret_are_recorded_again_without_it(ended, session, 
     assert [(row["name"], row["error_message"]) for row in state.rows("tasks").rows] == [("f", "[removed]")]
 
 
+def test_a_collector_that_was_away_is_named_and_leaves_out_the_jobs_output(
+    ended, session, store, record, cli
+):
+    ended.recorder.end("stopped", ended.clock.now, early=True)
+    ended.stop()
+    job, worker = JOBS["leaky"]
+    late = [session.start_worker(one, pid=int(job), job=job, says=SECRET) for one in (worker, "c7" * 28)]
+    late += [session.start_worker("d8" * 28, pid=9, job="06000000", says="late"), "job-driver-leaky.log"]
+    session.append(late[-1], SECRET)
+    for name in late:
+        os.utime(session.logs / name, (time.time() - 1, time.time() - 1))
+    assert "may not have stored all of it" in cli("prune", "--job", "leaky", "--yes").stderr
+
+    record(host=socket.gethostname()).stop()
+
+    assert SECRET.encode() not in stored_bytes(store.location)
+    assert cli("logs", "d8" * 28).stdout.endswith(b"late")
+    assert verify(Archive(store)).damage == []
+
+
+def test_an_import_beside_a_restarted_collector_doubles_no_blanked_log(ended, session, store, record, find):
+    ended.stop()
+    remove(store.inner)
+    session.append("raylet.out", "after the restart\n")
+    again = record(host=socket.gethostname()).catch_up()
+    session.append("raylet.out", "imported\n")
+    import_log_dir(store, "c", session.logs)
+    os.utime(session.append("raylet.out", "later\n"), (time.time() + 1, time.time() + 1))
+    again.stop()
+
+    assert [len(log.generations) for log in find().files("raylet.out")] == [1]
+
+
 def test_a_damaged_list_of_removals_is_named_and_kept(ended, session, store, record, cli, find):
     ended.stop()
     remove(store)

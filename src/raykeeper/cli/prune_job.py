@@ -62,7 +62,7 @@ def prune_job(
         )
     if plan.absent:
         hosts = one_line(", ".join(plan.absent[:5]))
-        say(f"The collectors on {hosts} are silent. If they come back and store more of it, run this again.")
+        say(f"The collectors on {hosts} may not have stored all of it yet. Run this again once they have.")
 
 
 def _secrets_in(file: IO[bytes]) -> list[bytes]:

@@ -57,6 +57,12 @@ class RemovedJob(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
             quoting[id] = quoting.get(id, frozenset()).union(columns)
         return replace(self, quoting=quoting)
 
+    def wrote(self, ids: Mapping[str, str], modified: float) -> bool:
+        """Whether a process's log with these ids is of this job."""
+        if "submission" in ids:  # A later job may have taken the name.
+            return ids["submission"] == self.submission and modified <= self.ended + _LAG
+        return ids.get("worker", "")[:WORKER_PREFIX] in self.workers or ids.get("job") in self.ids
+
     def owns(self, row: Mapping[str, Any]) -> bool:
         """Whether a row of Ray's state is of this job."""
         if self.submission and row.get("submission_id") == self.submission:

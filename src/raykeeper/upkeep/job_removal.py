@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from raykeeper.archive.segment import Segment, pack
 from raykeeper.archive.stores.protocol import Store
 from raykeeper.errors import DamageError, MissingObjectError, RaykeeperError
 from raykeeper.history.logdir import LogDirectory
+from raykeeper.history.overview import node_deaths
 from raykeeper.history.runview import RunView
 from raykeeper.raycompat.state.schemas import has_ended
 from raykeeper.records.removed_jobs import RemovedJob, note_removal, quotations, without_jobs
@@ -26,6 +28,7 @@ from raykeeper.upkeep.secret_copies import GOING
 
 # Seconds for a live writer to store the job's last lines, and a merge that it had begun.
 _SETTLING, _SETTLING_ON_A_BUCKET = 3.0, 15.0
+_LAST_LINES = 60.0  # Seconds for which its workers may log after its end.
 _MOST_PASSES = 20  # Long enough for a collector that has died to count as silent.
 
 
@@ -69,12 +72,23 @@ def plan_removal(store: Store, run: RunKey, job: RemovedJob, secrets: Sequence[b
     plan.named = sum(
         not has_ended("actors", row) and "name" in job.quoting.get(row["actor_id"], ()) for row in actors
     )
-    plan.absent = [
-        place.facts.get("host", "unknown")
-        for place in view.places
-        if place.state(time.time()) == "silent" and place.last_seen > job.started
-    ]
+    plan.absent = _hosts_behind(view, job)
     return plan
+
+
+def _hosts_behind(view: RunView, job: RemovedJob) -> list[str]:
+    """Those whose collectors may yet store more of the job."""
+    hosts, now, deaths = [], time.time(), node_deaths(view.places)
+    for place in view.places:
+        state, ends = place.state(now), [deaths.get(node["id"], math.inf) for node in place.node_records]
+        is_cut_off = state == "silent" or (state == "ended" and place.left_early)
+        if state == "live":
+            is_behind = place.last_seen < job.ended or bool(place.newest.behind or place.full_since)
+        else:
+            is_behind = is_cut_off and place.last_seen < job.ended + _LAST_LINES
+        if is_behind and max(ends, default=math.inf) > job.started:
+            hosts.append(place.facts.get("host", "unknown"))
+    return list(dict.fromkeys(hosts))
 
 
 def remove_job(
