@@ -89,6 +89,8 @@ class Archive:
                     self._explain_if_removed(ref, listing)
                 raise
             if found.kind in ("job", "submission"):
+                if found.id != ref:  # `train` does not mean `train-2` once it has been removed.
+                    self._explain_if_removed(ref, listing)
                 self._explain_if_removed(found.id, {found.view.key: listing[found.view.key]}, found)
             return found
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from raykeeper.archive.catalog import ID_PREFIX
 from raykeeper.archive.keys import RunKey
 from raykeeper.errors import RefError
-from raykeeper.history.overview import DirectorySummary
+from raykeeper.history.overview import DirectorySummary, summarised_jobs
 from raykeeper.history.record_streams import pod_records
 from raykeeper.history.runview import RunView, newest_first
 from raykeeper.history.selection import Kind, Selection
@@ -20,6 +21,7 @@ from raykeeper.history.selection import Kind, Selection
 LAST = "last"
 SHORTEST_PREFIX = 4
 _ID_KINDS: tuple[Kind, ...] = ("node", "worker", "job", "submission")
+_JOB_COLUMNS: dict[Kind, str] = {"job": "job_id", "submission": "submission_id"}
 _STATE_KINDS = ("actor", "task", "lease")
 _PROCESS = re.compile(r"\[?([0-9A-Za-z.:_-]+?)\]?:(\d{1,10})")
 _HEX = re.compile(r"[0-9a-f]{4,80}")
@@ -98,7 +100,7 @@ def _search(ref: str, batches: Iterable[Sequence[RunView]]) -> list[_Hit]:
     reserve: list[RunView] = []
     recent: list[RunView] = []
     for views in batches:
-        by_id += [*_ids(ref, views), *_run_prefixes(ref, views)]
+        by_id += [*_listed_jobs(ref, views), *_ids(ref, views), *_run_prefixes(ref, views)]
         if not any(hit.exact for hit in by_id):
             by_machine += [*_processes(ref, views), *_machines(ref, views)]
             by_name += _names_from_imports(ref, views)
@@ -187,6 +189,20 @@ def _ids(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
                     elif place not in cut and wanted not in place.ids_starting("job", wanted):
                         cut.append(place)
             yield from _ids_in(view, cut, kind, wanted)
+
+
+def _listed_jobs(ref: str, views: Sequence[RunView]) -> Iterator[_Hit]:
+    """A job may have no log in the archive, if that has expired or its node was not recorded."""
+    for view in () if _is_unique(ref) else views:
+        rows = [
+            row for place in view.places for one in place.heard for row in one.summary.tables.get("jobs", ())
+        ]
+        for kind, column in _JOB_COLUMNS.items():
+            wanted = _spelling(ref, kind)
+            if any(row.get(column) == wanted for row in rows):
+                jobs = summarised_jobs(view.places, time.time())
+                if any(job.row[column] == wanted for job in jobs):
+                    yield _Hit(Selection(kind, wanted, view), True)
 
 
 def _ids_in(view: RunView, places: Sequence[DirectorySummary], kind: Kind, wanted: str) -> Iterator[_Hit]:
