@@ -162,7 +162,9 @@ def _outcome(plan: PrunePlan, fates: Sequence[RetentionDecision], *, done: bool)
     freed = sum(run.size for run in expired)
     verb = "Pruned" if done else "Would prune"
     words = [f"{verb} {len(expired)} of {counted(plan.runs, 'run')} ({size_text(freed)})."]
-    if plan.policy.expire_live is not None:
+    if plan.policy.expire_live is not None and not plan.parts:
+        words.append("No live run has a part that can expire yet.")
+    elif plan.policy.expire_live is not None:
         size = size_text(sum(map(_size, plan.parts.values())))
         words.append(
             f"{'Expired' if done else 'Would expire'} {size} of {counted(len(plan.parts), 'live run')}."

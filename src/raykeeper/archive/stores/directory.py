@@ -200,11 +200,15 @@ class DirectoryStore:
             _sync_folder(os.path.dirname(self.location))
             return
         # Otherwise an unmounted volume would take the bytes into its mount point, and hide them later.
-        if not os.path.exists(self._path(MARKER)):
+        try:
+            os.stat(self._path(MARKER))
+        except OSError as error:
+            if isinstance(error, PermissionError):
+                raise
             raise StoreError(
                 f"The archive {self.location} has gone: its {MARKER} is missing. "
                 "Mount it again, or restart raykeeper to begin a new archive there."
-            )
+            ) from None
         mode = stat.S_IMODE(os.stat(self.location).st_mode)
         parent = self.location
         for part in key.split("/")[:-1]:
