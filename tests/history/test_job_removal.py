@@ -19,6 +19,7 @@ from raykeeper.cleanup.proof import find_shortfall
 from raykeeper.collect.logs.handover import HandoverPolicy
 from raykeeper.collect.settings import UpkeepPolicy
 from raykeeper.history.archive import Archive, RemovedJobError
+from raykeeper.history.export import export
 from raykeeper.importer.log_directory import import_log_dir
 from raykeeper.raycompat.logs.mentions import JobMentions
 from raykeeper.raycompat.state.export_files import OWN_EXPORTS_MARKER
@@ -240,6 +241,36 @@ def test_an_import_beside_a_restarted_collector_doubles_no_blanked_log(ended, se
     again.stop()
 
     assert [len(log.generations) for log in find().files("raylet.out")] == [1]
+
+
+@pytest.mark.parametrize("is_earlier", [False, True])
+def test_an_import_of_an_export_adds_nothing(ended, session, store, find, tmp_path, is_earlier):
+    earlier = export(find(), tmp_path / "earlier")
+    session.append("raylet.out", "later\n")
+    ended.stop()
+    remove(store.inner)
+    (folder,) = (earlier if is_earlier else export(find(), tmp_path / "later")).log_dirs
+
+    assert import_log_dir(store, "c", folder).new_bytes == 0
+    assert [len(log.generations) for log in find().files("raylet.out")] == [1]
+    check(store.inner)
+
+
+def test_a_job_that_has_no_log_in_the_archive_is_found_and_removed(ended, store, find):
+    job = {"type": "SUBMISSION", "submission_id": "leak", "job_id": "07000000", "status": "FAILED"}
+    poll(ended.recorder, {"jobs": {**job, "entrypoint": "python a.py hunter2-hunter2"}}, ended.clock.now)
+    ended.stop()
+    assert [(find(ref).kind, find(ref).id) for ref in ("leak", "07000000")] == [
+        ("submission", "leak"),
+        ("job", "07000000"),
+    ]
+
+    remove(store.inner, "leak")
+
+    assert b"hunter2" not in stored_bytes(store.location)
+    assert {one["submission_id"] for one in Archive(store).jobs()} == {"leaky", "other"}
+    with pytest.raises(RemovedJobError):
+        find("leak")
 
 
 def test_a_damaged_list_of_removals_is_named_and_kept(ended, session, store, record, cli, find):

@@ -5,12 +5,15 @@ Every offset stays as it was, so a writer that goes on with a stream need not kn
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from raykeeper.archive.catalog import delete_all
+from raykeeper.archive.generations import Generation
 from raykeeper.archive.keys import RunKey, first_stored_at, new_revision, parse_segment_key
 from raykeeper.archive.ranges import RangeSet
+from raykeeper.archive.reader import ArchiveReader
 from raykeeper.archive.records import Erasure, Piece
 from raykeeper.archive.segment import Segment, SegmentBuilder, read_segment
 from raykeeper.archive.segment_merge import StoredSegment, leftovers, pieces_by_frame
@@ -26,6 +29,21 @@ def blanked(data: bytes, offset: int, ranges: RangeSet) -> bytes:
         parts += [data[at : start - offset], data[start - offset : end - offset].translate(_TO_SPACES)]
         at = end - offset
     return b"".join([*parts, data[at:]]) if parts else data
+
+
+def equal_up_to(
+    reader: ArchiveReader, copy: Generation, descriptor: int, offset: int, end: int | None = None
+) -> int | None:
+    """The end of that range of a copy, if a file has the same bytes there, but for any that were erased."""
+    erased = RangeSet()
+    for erasure in copy.erasures:
+        erased.add(erasure.start, erasure.end)
+    for chunk in reader.read(copy, offset, end):
+        own = os.pread(descriptor, len(chunk), offset)
+        if blanked(own, offset, erased) != blanked(chunk, offset, erased):
+            return None
+        offset += len(chunk)
+    return offset
 
 
 class ErasureSet:

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, count
 from typing import NamedTuple
 
+from raykeeper.archive.erasure import equal_up_to
 from raykeeper.archive.generations import Generation
 from raykeeper.archive.keys import is_successor, parse_segment_key, time_of_id
 from raykeeper.archive.reader import ArchiveReader
 from raykeeper.archive.records import FILE_CHANNEL, unescape_path
 from raykeeper.archive.stores.protocol import Store
-from raykeeper.cleanup.proof import equal_up_to, find_refusal
+from raykeeper.cleanup.proof import find_refusal
 from raykeeper.collect.logs.recorder import DirectoryRecorder
 from raykeeper.errors import DamageError
 from raykeeper.host.files import (

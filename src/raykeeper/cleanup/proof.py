@@ -7,10 +7,9 @@ import os
 from pathlib import Path
 
 from raykeeper.archive.catalog import is_pruned
-from raykeeper.archive.erasure import blanked
+from raykeeper.archive.erasure import equal_up_to
 from raykeeper.archive.generations import Generation
 from raykeeper.archive.keys import RunKey
-from raykeeper.archive.ranges import RangeSet
 from raykeeper.archive.reader import ArchiveReader, StreamFilter
 from raykeeper.archive.records import FILE_CHANNEL, escape_path
 from raykeeper.archive.stores.protocol import Store
@@ -110,20 +109,6 @@ def _position(copies: list[Generation]) -> tuple[str, int]:
 def _is_equal(reader: ArchiveReader, copy: Generation, descriptor: int) -> bool:
     """What the user has had expire is not asked for."""
     return equal_up_to(reader, copy, descriptor, copy.expired) == os.fstat(descriptor).st_size
-
-
-def equal_up_to(reader: ArchiveReader, copy: Generation, descriptor: int, offset: int) -> int | None:
-    """The end of the copy, if from `offset` on the file has the same bytes, but for any that were erased."""
-    erased = RangeSet()
-    for erasure in copy.erasures:
-        erased.add(erasure.start, erasure.end)
-    for chunk in reader.read(copy, offset):
-        if blanked(os.pread(descriptor, len(chunk), offset), offset, erased) != blanked(
-            chunk, offset, erased
-        ):
-            return None
-        offset += len(chunk)
-    return offset
 
 
 def _is_transcribed(

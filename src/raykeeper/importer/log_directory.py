@@ -14,6 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from raykeeper.archive.catalog import ID_PREFIX, is_pruned, read_summaries, summarise
+from raykeeper.archive.erasure import equal_up_to
 from raykeeper.archive.generations import Generation
 from raykeeper.archive.keys import RunKey, cluster_name_from
 from raykeeper.archive.reader import ArchiveReader
@@ -199,7 +200,13 @@ def _agree(reader: ArchiveReader, generation: Generation, descriptor: int, size:
     shared = min(size, generation.size)
     whole = shared == generation.size
     stored = generation.longest.fingerprint if whole else reader.fingerprint_at(generation, shared)
-    return stored == file_fingerprint(descriptor, shared)
+    if stored == file_fingerprint(descriptor, shared):
+        return True
+    # Once bytes have been erased or have expired, only the others can tell.
+    if (generation.erasures or generation.expired) and generation.expired < size <= generation.size:
+        with contextlib.suppress(DamageError):
+            return equal_up_to(reader, generation, descriptor, generation.expired, size) == size
+    return False
 
 
 def _is_intact(reader: ArchiveReader, generation: Generation) -> bool:
