@@ -10,7 +10,7 @@ from typing import Any
 RESUBMIT = "raykeeper.resubmit"
 SUPERVISORS = "SUPERVISOR_ACTOR_RAY_NAMESPACE"
 SUPERVISOR = "_ray_internal_job_actor_"
-_DIED, _NOT_FOUND = "JOBSUPERVISOR_ACTOR_DIED", "JOBSUPERVISOR_ACTOR_START_FAILURE"
+_DIED, _NOT_FOUND = "JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_START_FAILURE"
 _NEVER_STARTED = "The head that accepted this job ended before it had started it."
 # Ray does not give a job's entrypoint options back, so they are kept in its metadata.
 _KEPT = "raykeeper.entrypoint"
