@@ -64,7 +64,9 @@ def test_nodes_read_a_bucket_with_their_own_credentials_and_their_own_raykeeper(
 
     def grep_with_a_cluster_that_has(environment, *, client=False):
         options = [*rays.head_options(head), "--ray-client-server-port=10001"]
-        node = head.spawn("ray", "start", "--block", *options, env={**environment, "PYTHONUNBUFFERED": "1"})
+        # With gRPC's fork handlers, the server that Ray forks for a client often dies before it starts.
+        settings = {"PYTHONUNBUFFERED": "1", "GRPC_ENABLE_FORK_SUPPORT": "0"}
+        node = head.spawn("ray", "start", "--block", *options, env=environment | settings)
         node.wait_for_output("Ray runtime started", timeout=120)
         knock = ["python", "-c", f"import socket; socket.create_connection(({head.ip!r}, 10001))"]
         wait_until(lambda: laptop.run(*knock, check=False).returncode == 0, 60, "Ray's client server")
