@@ -25,7 +25,7 @@ def test_what_was_going_on_ends_with_its_run(session, record, find):
     stepped = record().catch_up()
     view = find().view
     state = view.state()
-    assert [job["status"] for job in state.rows("jobs").rows] == ["RUNNING", "SUCCEEDED"]
+    assert [job["status"] for job in state.rows("jobs").rows] == ["PENDING", "SUCCEEDED"]
     assert [task.state for task in state.task_briefs()] == ["PENDING_ARGS_AVAIL", "RUNNING"]
 
     session.append(TASK_FILE, task_line(2, "FINISHED"))

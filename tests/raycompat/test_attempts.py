@@ -2,6 +2,7 @@
 
 from raykeeper.raycompat.logs.failures import attempts_in
 from raykeeper.raycompat.state.events import rows_in
+from raykeeper.raycompat.state.jobs import fold_jobs
 
 TASK, CALL, NODE = "c8ef45ccd0112571" + "f" * 24 + "01000000", "84a35b042e7c1f96" + "e5" * 16, "1e" * 28
 
@@ -28,3 +29,12 @@ def test_a_submission_that_ray_failed_has_its_reason():
     ((_, job),) = rows_in(event | {"custom_fields": {"submission_id": "train"}})
 
     assert (job["status"], job["message"]) == ("FAILED", "runtime_env setup failed: no conda.\nMore.")
+
+
+def test_a_submission_that_ray_has_accepted_is_pending_until_its_driver_joins():
+    event = {"source_type": "JOBS", "timestamp": 1.0, "message": "Started a ray job train."}
+    ((_, accepted),) = rows_in(event | {"custom_fields": {"submission_id": "train"}})
+    driver = {"submission_id": "train", "job_id": "02000000"}
+
+    assert [job["status"] for job in fold_jobs([accepted])] == ["PENDING"]
+    assert [job["status"] for job in fold_jobs([driver, accepted])] == ["RUNNING"]

@@ -72,11 +72,6 @@ def test_jobs_from_before_a_heads_restart_fail_when_they_are_lost(network, optio
     for name in ("head", "worker"):
         job = (f"--submission-id={name}", f"--entrypoint-resources={json.dumps({name: 1})}")
         head.machine.run("ray", "job", "submit", "--no-wait", *job, "--", "sleep", "9999")
-    # Until its first poll, the archive takes a job that Ray has accepted for a running one.
-    wait_until(
-        lambda: head.machine.run("ray", "job", "list").stdout.count("JobStatus.RUNNING") == 2,
-        what="Ray to run both jobs",
-    )
     expect(head="RUNNING", worker="RUNNING")
 
     head.machine.power_off()

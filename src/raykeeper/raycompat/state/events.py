@@ -56,7 +56,8 @@ def rows_in(event: Row) -> Iterator[tuple[str, Row]]:
     """(kind, what the event says of one row)."""
     fields, message, when = event["custom_fields"], event["message"], int(event["timestamp"] * 1000)
     if event.get("source_type") == "JOBS" and (job := _JOB.fullmatch(message)) and "submission_id" in fields:
-        news = {"status": job[1], "end_time": when} if job[1] else {"status": "RUNNING", "start_time": when}
+        # Ray says "Started" as it accepts a job, before the job has an environment or a place to run.
+        news = {"status": job[1], "end_time": when} if job[1] else {"status": "PENDING", "start_time": when}
         news |= {"message": job[2]} if job[2] else {}
         yield "jobs", {"type": "SUBMISSION", "submission_id": str(fields["submission_id"]), **news}
     elif event.get("label") == "RAY_NODE_REMOVED" and "node_id" in fields:

@@ -21,7 +21,7 @@ def fold_jobs(accounts: Iterable[Row]) -> list[Row]:
             # To Ray a driver that has exited has succeeded. Only its submission knows better.
             row = {key: row.get(key) for key in ("job_id", "driver_info", "driver_node_id")}
         grouped[bool(submission), str(submission or row.get("job_id"))].append(row)
-    return [{"status": "RUNNING", **fold("jobs", group)} for group in grouped.values()]
+    return [_with_status(fold("jobs", group)) for group in grouped.values()]
 
 
 def submissions_by_job(accounts: Iterable[Row]) -> dict[str, str]:
@@ -36,6 +36,13 @@ def brief_job(row: Row) -> Row:
         for key, value in row.items()
         if value is not None and key not in ("runtime_env", "metadata", "driver_agent_http_address")
     }
+
+
+def _with_status(job: Row) -> Row:
+    """A job whose driver has joined the cluster runs, even if the last word of it was that it waited."""
+    if job.get("status") == "PENDING" and job.get("job_id"):
+        return {**job, "status": "RUNNING"}
+    return {"status": "RUNNING", **job}
 
 
 def _knows_both_ids(row: Row) -> bool:
