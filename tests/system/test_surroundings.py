@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,14 @@ ASCII_ONLY = {"LC_ALL": "C", "LANG": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCAL
 _SMALL = ("--num-cpus=1", "--object-store-memory=100000000", "--include-dashboard=false")
 # libfaketime 0.9.10 breaks the call that Python 3.11 sleeps with.
 _SLEEP_BY_SELECT = "import select, time; time.sleep = lambda seconds: select.select([], [], [], seconds)"
+# It also shifts monotonic timers. One of a raylet's that was overdue then never fires, and nor do the others.
+_KERNELS_TIMERS = """
+#include <sys/syscall.h>
+#include <unistd.h>
+int timerfd_settime(int fd, int flags, const void *wanted, void *old) {
+    return syscall(SYS_timerfd_settime, fd, flags, wanted, old);
+}
+"""
 _CRASH = r"""
 import os, ray, signal
 ray.init(log_to_driver=False)
@@ -38,8 +47,11 @@ def clock_off_by(offset, network):
     require_tool("faketime")
     (network.shared / "sitecustomize.py").write_text(_SLEEP_BY_SELECT)
     (library,) = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")
+    if not (timers := network.shared / "timers.so").exists():
+        build = [require_tool("gcc"), "-shared", "-fPIC", "-o", timers, "-xc", "-"]
+        subprocess.run(build, input=_KERNELS_TIMERS, text=True, check=True)
     return {
-        "LD_PRELOAD": str(library),
+        "LD_PRELOAD": f"{timers} {library}",
         "FAKETIME": offset,
         "FAKETIME_DONT_FAKE_MONOTONIC": "1",
         "PYTHONPATH": str(network.shared),
